@@ -142,11 +142,12 @@ class _Trainer:
         self.parameters = [p for p in pipeline.to(device).parameters() if p.requires_grad]
         if not self.parameters:
             raise DataError(f"{type(pipeline).__name__} has no parameter to train. Unfreeze some.")
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self.parameters if p.ndim > 1]},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in self.parameters if p.ndim > 1]},
-                {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=config.lr,
             weight_decay=config.weight_decay,
             fused=device.type in ("cpu", "cuda") or None,

@@ -88,7 +88,7 @@ class TrainPipeline(nn.Module):
 
     def _source(self, batch: Mapping[str, Any]) -> str:
         given = batch.get("source_name") if isinstance(batch, Mapping) else None
-        names = list(given) if isinstance(given, list | tuple) else [given]
+        names: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not names or not all(isinstance(name, str) for name in names):
             raise DataError(
                 "A batch must be a dict with 'source_name', a string or a list of them."
