@@ -157,6 +157,14 @@ class FeaturesLookup:
             f"{len(self.bodyparts)} body parts, {self.nbytes / 1e6:,.2f} MB on {self.device})"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A generator pickles as a temporary tensor, which is gone before a spawned worker reads it.
+        return vars(self) | {"generator": self.generator.get_state().numpy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        generator = torch.Generator().set_state(torch.from_numpy(state["generator"].copy()))
+        vars(self).update(state, generator=generator)
+
     def mice(self, video_id: int) -> list[int]:
         "The mice that are tracked in a video or named in its `behaviors_labeled`, in order."
         return list(self.store.index.extent(video_id).mice)

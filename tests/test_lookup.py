@@ -1,0 +1,442 @@
+import copy
+import itertools
+import json
+import pickle
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mouse_feats.core.errors import DataError, DataWarning
+from mouse_feats.data.dataset import load_dataset
+from mouse_feats.data.tracks import Tracks
+from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.lookup import AugmentationsConfig, FeaturesConfig, FeaturesLookup, Vocabularies
+from mouse_feats.lookup.kernel import sample_numba
+from mouse_feats.lookup.rows import row_width
+from mouse_feats.lookup.store import Extent, TrackIndex, TrackStore
+from mouse_feats.lookup.windows import (
+    WINDOW_KEYS,
+    Queries,
+    empty_windows,
+    sample_torch,
+    window_steps,
+)
+
+PATHS = [("cpu", "numba"), ("cpu", "torch"), pytest.param("cuda", "torch", marks=pytest.mark.gpu)]
+NOSE = FeaturesConfig(bodyparts=["nose"], window_len_seconds=2, frames_in_window=5)
+
+
+def ramp(video_id, mice=(1, 2), frames=200, fps=10, **row):
+    """x is the frame number and y is the mouse's id."""
+    xy = np.zeros((frames, len(mice), 1, 2), np.float32)
+    xy[..., 0, 0], xy[..., 0, 1] = np.arange(frames)[:, None], mice
+    row = {"lab_id": "lab", "video_id": video_id, "frames_per_second": fps} | row
+    return Recording(row, Tracks(xy, mice, ("nose",)))
+
+
+def ask(size=1, **columns):
+    columns = {"video_id": 10, "agent": 1, "target": 2, "frame": 100} | columns
+    return {name: torch.tensor([value] * size) for name, value in columns.items()}
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    first = ramp(10, mouse1_sex="male", mouse2_sex="female", arena_shape="round")
+    second = ramp(30, (1, 3), lab_id="other", behaviors_labeled=["mouse1,mouse4,sniff"])
+    return write_dataset(tmp_path_factory.mktemp("ramps"), [second, first])
+
+
+@pytest.fixture
+def lookup(videos):
+    return FeaturesLookup(videos, NOSE, AugmentationsConfig(), "cpu", seed=0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("device", "backend"), PATHS)
+@pytest.mark.parametrize(("case", "seconds", "samples"), [("a", 3.0, 25), ("b", 0.7, 8)])
+def test_matches_the_expected_windows(shared, device, backend, case, seconds, samples):
+    root = shared / "expected" / "lookup"
+    expected = np.load(root / "windows.npz")
+    features = FeaturesConfig(window_len_seconds=seconds, frames_in_window=samples)
+    lookup = FeaturesLookup(
+        load_dataset(root), features, AugmentationsConfig(), device, backend=backend
+    )
+    batch = lookup.preprocess_batch({name: torch.tensor(expected[name]) for name in ask()}, False)
+    for key in WINDOW_KEYS:
+        assert batch[key].dtype == torch.float32
+        tolerance = 0.001 if key.endswith("mask") else 0.01
+        assert_allclose(batch[key].cpu(), expected[f"{case}/{key}"], rtol=0, atol=tolerance)
+
+
+def interpolated(column, times):
+    """Values and masks of one coordinate at `times`, by numpy alone."""
+    frames, missing = np.arange(len(column)), np.isnan(column)
+    values = 0 * times if missing.all() else np.interp(times, frames[~missing], column[~missing])
+    return values, np.interp(times, frames, missing)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    lengths=st.lists(st.sampled_from([1, 2, 7, 60]), min_size=1, max_size=3),
+    parts=st.sampled_from([1, 2, 5, 11, 15, 16, 17, 32, 35]),
+    dropped=st.sampled_from([0, 0.3, 0.95]),
+    seconds=st.floats(0, 5),
+    samples=st.integers(1, 12),
+    size=st.sampled_from([0, 1, 6]),
+)
+def test_both_paths_agree_with_numpy(seed, lengths, parts, dropped, seconds, samples, size):
+    rng, names = np.random.default_rng(seed), tuple(f"p{k}" for k in range(parts))
+    recordings = []
+    for frames in lengths:
+        xy = rng.uniform(-2000, 2000, (frames, 2, parts, 2)).astype(np.float32)
+        xy[rng.random(xy.shape) < dropped] = np.nan
+        row = {"lab_id": "lab", "video_id": int(rng.integers(2**50))}
+        row["frames_per_second"] = rng.choice([10, 29.97, 120])
+        recordings.append(Recording(row, Tracks(xy, (2, 5), names)))
+    order = rng.permutation(parts)
+    features = FeaturesConfig(
+        bodyparts=[names[k] for k in order], window_len_seconds=seconds, frames_in_window=samples
+    )
+    with tempfile.TemporaryDirectory() as root:
+        lookup = FeaturesLookup(write_dataset(root, recordings), features, None, "cpu")
+    chosen = [recordings[k] for k in rng.integers(len(lengths), size=size)]
+    slots, frames = rng.integers(2, size=(2, size)), rng.uniform(-10, 70, size)
+    asked = {"video_id": [r.row["video_id"] for r in chosen], "frame": frames}
+    asked["agent"], asked["target"] = np.array([2, 5])[slots]
+    reach = np.linspace(-seconds / 2, seconds / 2, samples) if samples > 1 else np.zeros(1)
+
+    wanted = {key: np.empty((size, samples, parts)) for key in WINDOW_KEYS}
+    times = np.empty((size, samples))
+    for b, recording in enumerate(chosen):
+        xy = recording.tracks.xy
+        times[b] = (frames[b] + reach * recording.row["frames_per_second"]).clip(0, len(xy) - 1)
+        for who, axis, k in itertools.product(range(2), range(2), range(parts)):
+            key = f"{('agent', 'target')[who]}_{'xy'[axis]}"
+            both = interpolated(xy[:, slots[who, b], order[k], axis], times[b])
+            wanted[key][b, :, k], wanted[f"{key}_mask"][b, :, k] = both
+    for backend in ("numba", "torch"):
+        lookup.backend = backend
+        batch = lookup.preprocess_batch(dict(asked), True)
+        assert_allclose(batch["frame_times"], times, rtol=0, atol=1e-9)
+        assert batch["lab_id_idx"].shape == (size,)
+        for key, values in wanted.items():
+            assert_allclose(batch[key], values, rtol=0, atol=1e-6 if "mask" in key else 2e-3)
+
+
+@pytest.mark.parametrize("parts", [1, 3, 11, 16, 18])
+@pytest.mark.parametrize(("size", "samples"), [(701, 25), (1, 17_001), (13_001, 1)])
+def test_threads_fill_all_of_the_output_and_nothing_else(set_threads, parts, size, samples):
+    set_threads(3)
+    rng = np.random.default_rng(0)
+    rows = rng.uniform(1, 999, (204, row_width(parts))).astype(np.float32).view(np.int32)
+    index = TrackIndex([Extent(1, (1, 2), 100, 29.97)])
+    store = TrackStore(torch.from_numpy(rows), index, [str(k) for k in range(parts)])
+    centres, seconds = rng.uniform(0, 100, size), rng.uniform(1, 3, size)
+    queries = Queries(rng.integers(2, size=(2, size)), centres, seconds, window_steps(samples))
+    sample_torch(store, queries, wanted := empty_windows(store, queries))
+    guarded = {k: torch.full((v.numel() + 64,), -7, dtype=v.dtype) for k, v in wanted.items()}
+    found = {key: guarded[key][32:-32].view_as(value) for key, value in wanted.items()}
+    sample_numba(store, queries, found)
+    for key, value in guarded.items():
+        assert (found[key] - wanted[key]).abs().max() < 1e-3
+        assert (value[:32] == -7).all()
+        assert (value[-32:] == -7).all()
+
+
+@pytest.mark.parametrize("sample", [sample_numba, sample_torch])
+def test_frame_twenty_million_is_exact(sample):
+    frames, centre = 20_000_100, 20_000_001
+    rows = np.zeros((frames + 4, row_width(1)), np.int32)  # pages never touched take no memory
+    rows.view(np.float32)[centre - 50 : centre + 50, 0] = 1000 + 7 * np.arange(-50, 50)
+    store = TrackStore(torch.from_numpy(rows), TrackIndex([Extent(1, (1,), frames, 29.97)]), ["a"])
+    tracks = np.zeros((2, 1), np.int64)
+    queries = Queries(tracks, np.array([float(centre)]), np.array([3.0]), window_steps(25))
+    sample(store, queries, out := empty_windows(store, queries))
+    reach = np.linspace(-1.5, 1.5, 25) * 29.97
+    assert_allclose(out["frame_times"][0] - centre, reach, rtol=0, atol=1e-6)
+    assert_allclose(out["agent_x"].flatten(), 1000 + 7 * reach, rtol=0, atol=1e-3)
+
+
+def test_results_join_the_batch_that_was_given(lookup):
+    batch = ask() | {"label": "kept"}
+    assert lookup.preprocess_batch(batch, False) is batch
+    mouse = ["strain", "color", "sex", "age", "condition"]
+    codes = ["lab_id", "arena_shape", "arena_type", "tracking_method"]
+    codes += [f"{who}_{field}" for who in ("agent", "target") for field in mouse]
+    added = {*WINDOW_KEYS, "frame_times", *(f"{name}_idx" for name in codes)}
+    assert set(batch) == {*ask(), "label"} | added
+    assert batch["frame_times"].dtype == torch.float64
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize(("frame", "x"), [(-1e300, 0), (1e300, 199), (2**62, 199), (-(2**62), 0)])
+def test_frames_far_outside_are_clamped(lookup, backend, frame, x):
+    lookup.backend = backend
+    batch = lookup.preprocess_batch(ask() | {"frame": [frame]}, True)
+    assert (batch["agent_x"] == x).all()
+
+
+@pytest.mark.parametrize("role", ["agent", "target"])
+def test_an_id_gives_its_own_track_or_an_error(lookup, role):
+    known = {10: [1, 2], 30: [1, 3, 4]}
+    for video, mouse in itertools.product([-1, 0, 10, 11, 30, 31, 2**32 + 10], range(-1, 7)):
+        asked = ask(video_id=video, **{"agent": 1, "target": 1, role: mouse})
+        if mouse in known.get(video, []):
+            y = lookup.preprocess_batch(asked, False)[f"{role}_y"]
+            assert (y == (0 if mouse == 4 else mouse)).all()
+        else:
+            message = f"{video} has no mouse {mouse}\\." if video in known else f"no video {video}"
+            with pytest.raises(DataError, match=message):
+                lookup.preprocess_batch(asked, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"frame": [np.nan]}, "finite"),
+        ({"frame": [np.inf]}, "finite"),
+        ({"frame": ["7"]}, "finite"),
+        ({"frame": [1, 2]}, "1, 1, 1, 2 values"),
+        ({"frame": 3}, r"shape \[\]"),
+        ({"agent": [[1]]}, r"shape \[1, 1\]"),
+        ({"agent": ["mouse1"]}, "integer ids"),
+        ({"agent": [True]}, "integer ids"),
+        ({"video_id": torch.tensor([10.0])}, "integer ids"),
+        ({"target": None}, "no 'target'"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_left_alone(lookup, change, message):
+    batch = {name: value for name, value in (ask() | change).items() if value is not None}
+    before = set(batch)
+    with pytest.raises(DataError, match=message):
+        lookup.preprocess_batch(batch, False)
+    assert set(batch) == before
+
+
+def test_columns_may_be_strided_narrow_or_from_pandas(lookup):
+    table = torch.tensor([[10, 1, 2, 50], [30, 3, 1, 60]], dtype=torch.int32)
+    frame = pd.DataFrame(table.numpy(), columns=list(ask()), index=[7, 3])
+    for batch in (dict(zip(ask(), table.T, strict=True)), dict(frame.items())):
+        lookup.preprocess_batch(batch, False)
+        assert batch["agent_x"][:, 2, 0].tolist() == [50, 60]
+        assert batch["agent_y"][:, 2, 0].tolist() == [1, 3]
+
+
+def test_a_mouse_that_is_only_labelled_is_all_missing(lookup):
+    assert (lookup.mice(30), lookup.n_frames(30)) == ([1, 3, 4], 200)
+    batch = lookup.preprocess_batch(ask(video_id=30, target=4), False)
+    assert batch["target_x_mask"].all()
+    assert batch["target_y_mask"].all()
+    assert not batch["target_x"].any()
+    assert not batch["agent_x_mask"].any()
+
+
+def test_a_track_is_a_copy(lookup):
+    xy, missing = lookup.track(30, 3)
+    assert (xy.shape, missing.shape, missing.dtype) == ((200, 1, 2), (200, 1, 2), torch.bool)
+    xy.zero_()
+    assert lookup.track(30, 3)[0][9, 0].tolist() == [9, 3]
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_stretch_has_its_range_and_rate_and_is_shared(lookup, backend):
+    lookup.backend = backend
+    batch = lookup.preprocess_batch(ask(4000), True)
+    factor = (batch["frame_times"][:, -1] - batch["frame_times"][:, 0]).numpy() / 20
+    changed = factor[factor != 1]
+    assert len(changed) / 4000 == pytest.approx(0.7, abs=0.03)
+    assert_allclose(np.quantile(changed, [0, 0.25, 0.5, 1]), [0.8, 0.9, 1, 1.2], atol=0.015)
+    assert (batch["frame_times"][:, 2] == 100).all()
+    assert_array_equal(batch["agent_x"], batch["target_x"])
+    assert_allclose(batch["agent_x"][..., 0], batch["frame_times"], atol=1e-4)
+
+
+def test_stretch_follows_only_its_own_generator(videos, lookup):
+    def times(lookup, is_train=True):
+        return lookup.preprocess_batch(ask(20), is_train)["frame_times"].tolist()
+
+    state, plain = torch.get_rng_state(), [[90, 95, 100, 105, 110]] * 20
+    assert times(lookup, False) == plain
+    first = times(lookup)
+    assert plain != first != times(lookup)
+    assert times(FeaturesLookup(videos, NOSE, AugmentationsConfig(), "cpu", seed=0)) == first
+    lookup.generator.manual_seed(0)
+    assert times(lookup) == first
+    assert torch.equal(state, torch.get_rng_state())
+    off = AugmentationsConfig(time_stretch_config=None)
+    lookup.reset_configs(SimpleNamespace(features_config=NOSE, aug=off))
+    assert times(lookup) == plain
+
+
+def test_codes_keep_their_meaning_on_other_videos(videos, lookup):
+    batch = lookup.preprocess_batch(ask(agent=2, target=1), False)
+    names = ["lab_id", "arena_shape", "arena_type", "agent_sex", "target_sex"]
+    assert [batch[f"{name}_idx"].item() for name in names] == [1, 1, 0, 1, 2]
+    saved = json.dumps(Vocabularies.learn([{"lab_id": "a"}, {"lab_id": "other"}]).to_dict())
+    other = FeaturesLookup(
+        videos, NOSE, None, "cpu", vocabularies=Vocabularies.from_dict(json.loads(saved))
+    )
+    batch = other.preprocess_batch(ask(2, target=1) | {"video_id": [10, 30]}, False)
+    assert batch["lab_id_idx"].tolist() == [0, 2]
+    assert batch["agent_sex_idx"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "values", [[], {"sex": "male"}, {"sex": ["a", "a"]}, {"sex": [[]]}, {"sex": [""]}, {"x": []}]
+)
+def test_damaged_vocabularies_are_refused(values):
+    with pytest.raises(DataError):
+        Vocabularies.from_dict(values)
+
+
+def test_reset_configs_reads_nothing_and_refuses_other_parts(tmp_path):
+    videos = write_dataset(tmp_path, [ramp(10)])
+    features = FeaturesConfig(bodyparts=["nose", "tail"])
+    lookup = FeaturesLookup(videos, features, None, "cpu")
+    videos[0].tracking_path.unlink()
+    features.frames_in_window = 3
+    assert lookup.preprocess_batch(ask(), False)["agent_x"].shape == (1, 25, 2)
+    lookup.reset_configs(SimpleNamespace(features_config=features, aug=None))
+    for parts in (["nose"], ["tail", "nose"]):
+        with pytest.raises(DataError, match="Make a new lookup"):
+            lookup.reset_configs(
+                SimpleNamespace(features_config=FeaturesConfig(bodyparts=parts), aug=None)
+            )
+    x = lookup.preprocess_batch(ask(), False)["agent_x"]
+    assert x[0].tolist() == [[85, 0], [100, 0], [115, 0]]
+
+
+def test_rows_with_a_root_serve_as_videos(videos):
+    for rows in (videos.table, videos.table.to_dict("records"), list(videos.table.itertuples())):
+        assert FeaturesLookup(rows, NOSE, None, "cpu", root=videos.root).mice(10) == [1, 2]
+    with pytest.raises(DataError, match="No videos"):
+        FeaturesLookup(videos[:0], NOSE, None, "cpu")
+
+
+def handwritten(root, **columns):
+    (folder := root / "train_tracking" / "lab").mkdir(parents=True)
+    points = {"video_frame": [4, 0], "mouse_id": 1, "bodypart": "nose", "x": [8.0, 0], "y": 0.0}
+    pd.DataFrame(points | columns).to_parquet(folder / "1.parquet")
+    (root / "train.csv").write_text("lab_id,video_id,frames_per_second\nlab,1,10\n")
+    return load_dataset(root)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{}, {"video_frame": [4.0, 0.0]}, {"mouse_id": 1.0}, {"mouse_id": 512}, {"mouse_id": 0}],
+)
+def test_any_file_that_the_reader_takes_is_stored(tmp_path, columns):
+    lookup = FeaturesLookup(handwritten(tmp_path, **columns), NOSE, None, "cpu")
+    assert lookup.track(1, columns.get("mouse_id", 1))[0][:, 0, 0].tolist() == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"video_frame": [-1, 0]},
+        {"video_frame": [2**40, 0]},
+        {"mouse_id": [1, None]},
+        {"mouse_id": "left"},
+        {"x": [np.inf, 0]},
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, columns):
+    with pytest.raises(DataError, match=r"1\.parquet"):
+        FeaturesLookup(handwritten(tmp_path, **columns), NOSE, None, "cpu")
+
+
+def test_parts_that_no_video_has_get_a_warning(videos):
+    with pytest.warns(DataWarning, match="Choose body parts from: nose"):
+        FeaturesLookup(videos, FeaturesConfig(bodyparts=["snout"]), None, "cpu")
+
+
+def test_memory_and_progress_are_reported(videos, capsys):
+    lookup = FeaturesLookup(videos, FeaturesConfig(), None, "cpu", progress=True)
+    assert lookup.nbytes == pytest.approx(5 * 200 * 96, rel=0.01)
+    assert "0.10 MB" in repr(lookup)
+    printed = capsys.readouterr()
+    assert "Loading tracks" in printed.err
+    assert not printed.out
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_only_a_batch_given_as_out_is_overwritten(lookup, backend):
+    lookup.backend = backend
+    first = lookup.preprocess_batch(ask(3), False)
+    lookup.preprocess_batch(ask(3, frame=50), False)
+    shorter = lookup.preprocess_batch(ask(2, frame=50), False, out=first)
+    assert (len(shorter["agent_x"]), first["agent_x"][0, 2].item()) == (2, 100)
+    loss = (torch.ones(1, requires_grad=True) * first["agent_x"]).sum()
+    again = lookup.preprocess_batch(ask(3, frame=70), False, out=first)
+    assert again["agent_x"] is first["agent_x"]
+    assert again["agent_x"][0, 2] == again["frame_times"][0, 2] == 70
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda old: old["agent_y"].half(),
+        lambda old: old["agent_y"][:1].expand(3, -1, -1),
+        lambda old: old["agent_y"].requires_grad_(),
+        lambda old: old["target_y"],
+        lambda old: None,
+    ],
+)
+def test_an_out_that_does_not_fit_is_not_used(lookup, change):
+    old = lookup.preprocess_batch(ask(3), False)
+    old["agent_y"] = change(old)
+    new = lookup.preprocess_batch(ask(3, frame=50), False, out=old)
+    assert [new[key][2, 2].item() for key in ("agent_x", "agent_y", "target_y")] == [50, 1, 2]
+    assert old["agent_x"][2, 2] == 100
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_inference_mode_comes_and_goes(videos, backend):
+    with torch.inference_mode():
+        lookup = FeaturesLookup(videos, NOSE, None, "cpu", backend=backend)
+        inside = lookup.preprocess_batch(ask(), False)
+    outside = lookup.preprocess_batch(ask(frame=50), False, out=inside)
+    assert not outside["agent_x"].is_inference()
+    assert (inside["agent_x"][0, 2], outside["agent_x"][0, 2]) == (100, 50)
+
+
+def test_the_torch_path_keeps_to_its_device(videos):
+    """`meta` stands in for a GPU: it has no values, but refuses tensors from the CPU."""
+    lookup = FeaturesLookup(videos, NOSE, AugmentationsConfig(), "meta")
+    batch = lookup.preprocess_batch(ask(3), True)
+    assert {value.device.type for key, value in batch.items() if key not in ask()} == {"meta"}
+    with pytest.raises(DataError, match="cannot run on meta"):
+        lookup.backend = "numba"
+
+
+def test_callers_on_several_threads_get_their_own_windows(lookup, set_threads):
+    set_threads(2)
+
+    def centres(frame):
+        return lookup.preprocess_batch(ask(4000, frame=frame), False)["agent_x"][:, 2].unique()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert [x.item() for x in pool.map(centres, range(12))] == list(range(12))
+
+
+def test_copies_carry_on_alike(lookup):
+    copies = [lookup, copy.deepcopy(lookup), pickle.loads(pickle.dumps(lookup))]
+    first, *others = (each.preprocess_batch(ask(9), True) for each in copies)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
