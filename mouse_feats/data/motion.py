@@ -151,7 +151,7 @@ class _Story:
             other = self.random.choice(free)
             gap = abs(other.place - mouse.place)
             if state == "approach" or gap > 22:
-                state = "approach" if gap > 13 else "reach"
+                state = "approach" if gap > 13 and self.rates.get("approach", 1) else "reach"
             mouse.site = 0.0
             self.begin(mouse, state, other)
 

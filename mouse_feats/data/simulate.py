@@ -110,11 +110,9 @@ def _looked_for(labeled: Iterable[str | Behavior], mice: int) -> list[Behavior]:
             raise DataError(f"Simulated mice do not '{action}'. {suggest(action, _ACTED_AS)}")
         solo = _ACTED_AS[action] in SOLO_ACTIONS
         pairs = [(a, b) for a in numbers for b in numbers if (a == b) == solo]
-        if named and named[:2] not in pairs:
-            raise DataError(
-                f"'{entry}' cannot happen: there are {mice} mice, and {action} is "
-                f"{'solo' if solo else 'done to another'}. Correct it."
-            )
+        if named and (named.agent == named.target) != solo:
+            kind = "solo" if solo else "done to another mouse"
+            raise DataError(f"'{entry}' cannot happen, as {action} is {kind}. Correct its target.")
         found += [named] if named else [Behavior(*pair, action) for pair in pairs]
     return list(dict.fromkeys(found))
 
