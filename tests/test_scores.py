@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 from mouse_feats.behavior.ethogram import plot_ethogram
-from mouse_feats.behavior.kaggle import mabe_score, mabe_table
+from mouse_feats.behavior.kaggle import kaggle_scores, mabe_score
 from mouse_feats.behavior.scores import Scores, score
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
@@ -150,7 +150,7 @@ def test_mabe_score_matches_the_competition(shared):
             continue
         assert mabe_score(*inputs) == pytest.approx(case["score"], abs=1e-9)
         expected = {(lab, a): f1 for lab, own in case["per_lab"].items() for a, f1 in own.items()}
-        found = mabe_table(*inputs).set_index(["lab_id", "action"])["f1"].to_dict()
+        found = kaggle_scores(*inputs).table.set_index(["lab_id", "action"])["f1"].to_dict()
         assert found == pytest.approx(expected, abs=1e-9)
 
 

@@ -19,10 +19,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.textpath import TextToPath
 
-from .labels import Span
-from .scores import gather_spans, scored_spans
+from .scores import gather_spans
 from ..core.files import PathLike
 from ..data.bouts import Behavior, read_bouts
+from ..data.spans import Span
 from ..data.video import Video
 
 # %% ../../nbs/04_behavior/08_ethogram.ipynb #50285533
@@ -64,7 +64,7 @@ def _spans(video: Video, bouts: pd.DataFrame | PathLike | None) -> dict[Behavior
 
 
 def _unscored(video: Video) -> list[Span]:
-    edges = [0, *itertools.chain(*scored_spans(video)), video.n_frames]
+    edges = [0, *itertools.chain(*video.scored), video.n_frames]
     return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
 
 

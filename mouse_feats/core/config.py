@@ -6,7 +6,9 @@
 __all__ = ['Config']
 
 # %% ../../nbs/00_core/02_config.ipynb #22cabf19
+import copy
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,3 +64,13 @@ class Config(pydantic.BaseModel):
             raise DataError(f"{path}: {error}") from None
         except ValueError as error:
             raise DataError(f"{path} is not UTF-8 TOML ({error}). Correct it.") from error
+
+    @classmethod
+    def resolve(
+        cls, given: "Self | Mapping[str, Any] | PathLike | None", /, **changes: Any
+    ) -> Self:
+        "A new config from another, a dict, a TOML file or the defaults, with `changes` made."
+        if given is not None and not isinstance(given, Config | Mapping):
+            given = cls.from_toml(given)
+        settings = given.model_dump() if isinstance(given, Config) else given or {}
+        return cls(**copy.deepcopy({**settings, **changes}))

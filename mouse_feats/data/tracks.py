@@ -201,7 +201,7 @@ def read_points(path: Path, n_frames: int | None = None) -> Points:
 # %% ../../nbs/01_data/02_tracks.ipynb #a9b63ec7
 def write_tracks(tracks: Tracks, path: Path) -> None:
     "Atomically write `tracks` as a tracking file."
-    check_size(*tracks.xy.shape[:3], path)
+    check_size(len(tracks.xy), len(tracks.mice), len(tracks.bodyparts), path)
     if np.isinf(tracks.xy).any():
         raise DataError(f"{path} would hold an infinite coordinate. Use NaN for a missing point.")
     x, y = tracks.xy[..., 0], tracks.xy[..., 1]

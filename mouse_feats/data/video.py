@@ -20,6 +20,7 @@ import pandas as pd
 
 from ..core.errors import DataError
 from .bouts import BOUT_COLUMNS, Behavior, check_bouts, no_bouts
+from .spans import Span, common_spans, merge_spans
 from .tracks import Points, Tracks, check_size, read_parquet, read_points
 
 # %% ../../nbs/01_data/03_video.ipynb #84d68a95
@@ -59,7 +60,7 @@ def _number(row: Mapping[str, Any], column: str) -> float:
         return math.nan
 
 
-def _scored(row: Mapping[str, Any]) -> tuple[tuple[int, int], ...] | None:
+def _scored(row: Mapping[str, Any]) -> tuple[Span, ...] | None:
     if _is_empty(row.get("scored_frames")):
         return None
     spans = _json_list(row, "scored_frames")
@@ -68,12 +69,7 @@ def _scored(row: Mapping[str, Any]) -> tuple[tuple[int, int], ...] | None:
         whole = pair and all(isinstance(k, int | np.integer | float) and k % 1 == 0 for k in span)
         if not (whole and 0 <= span[0] <= span[1] < 2**53):
             raise DataError(f"scored_frames holds {span}, which is not [start, stop] in frames.")
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted((int(a), int(b)) for a, b in spans if a < b):
-        if merged and start <= merged[-1][1]:
-            start, stop = merged[-1][0], max(merged.pop()[1], stop)
-        merged.append((start, stop))
-    return tuple(merged)
+    return tuple(merge_spans((int(start), int(stop)) for start, stop in spans))
 
 
 def check_name(name: str, what: str) -> str:
@@ -97,7 +93,7 @@ class Video:
     fps: float
     labeled: tuple[Behavior, ...]
     undirected: frozenset[str]
-    scored_frames: tuple[tuple[int, int], ...] | None
+    scored_frames: tuple[Span, ...] | None
     cnt_frames: int | None
 
     @classmethod
@@ -140,6 +136,14 @@ class Video:
     def n_frames(self) -> int:
         "`cnt_frames`, or else the last tracked frame + 1."
         return self.cnt_frames or self.points().n_frames
+
+    @property
+    def scored(self) -> tuple[Span, ...]:
+        "The frames that somebody scored, if anybody did: `scored_frames`, within the video."
+        whole = [(0, self.n_frames)]
+        return tuple(
+            common_spans(whole if self.scored_frames is None else self.scored_frames, whole)
+        )
 
     @cached_property
     def bodyparts(self) -> tuple[str, ...]:

@@ -1,0 +1,248 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import mouse_feats as mf
+from mouse_feats.behavior.decode import decode
+from mouse_feats.behavior.labels import UNKNOWN, Timeline, VideoLabels, read_labels
+from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
+from mouse_feats.data.bouts import Behavior
+from mouse_feats.data.simulate import simulate_recording
+from mouse_feats.data.video import Video
+from mouse_feats.lookup.features import pair_features
+from mouse_feats.lookup.pairs import PairWindows
+from mouse_feats.training import StepState
+
+PARTS = ["nose", "ear_left", "ear_right", "tail_base"]
+CHASES = ["mouse1,mouse2,chase", "mouse2,mouse1,chase"]
+SMALL = {
+    "lr": 0.01,
+    "model": {"width": 24, "depth": 3},
+    "features_config": {"frames_in_window": 46, "window_len_seconds": 3},
+    "progress": False,
+}
+
+
+def recording(video_id, labeled=CHASES, seconds=60, **options):
+    options = {"bodyparts": PARTS, "mice": 2, "lab_id": "A"} | options
+    return simulate_recording(
+        seed=video_id, video_id=video_id, seconds=seconds, labeled=labeled, **options
+    )
+
+
+def relabel(one, **row):
+    return replace(one, row={**one.row, **row})
+
+
+def windows_of(videos, config):
+    lookup = mf.FeaturesLookup(videos, config.features_config, config.aug, "cpu")
+    return PairWindows(lookup, videos)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    root = tmp_path_factory.mktemp("study")
+    mf.write_dataset(root, map(recording, range(1, 7)))
+    mf.write_dataset(root, map(recording, range(11, 14)), "test")
+    mf.train(root, root / "run", steps=150, **SMALL)
+    return root
+
+
+def test_chaser_and_chased_are_told_apart(study):
+    bouts = mf.predict(study / "run", study, progress=False)
+    swapped = bouts.assign(agent_id=bouts.target_id, target_id=bouts.agent_id)
+    assert mf.score(study, bouts).mean_f1 > 0.7
+    assert mf.score(study, swapped).mean_f1 < 0.05
+
+
+def test_what_nobody_looked_for_gives_no_gradient(study, tmp_path):
+    one = relabel(recording(1, CHASES[:1]), scored_frames=[[300, 400]])
+    videos, run = mf.write_dataset(tmp_path, [one]), mf.load_run(study / "run")
+    config = mf.TrainConfig.resolve(run.config, actions=["chase", "rear"])
+    timeline = Timeline(read_labels(videos), config.actions)
+    batch = LabelledWindows(windows_of(videos, config), timeline, config)[0]
+    pipeline = BehaviorPipeline(type(run.network)(config, run.vocabularies))
+    outputs, losses = pipeline(batch)
+    outputs["logits"].retain_grad()
+    pipeline.process_entire_batch(batch, outputs, losses, StepState())["loss"].backward()
+
+    pulled = outputs["logits"].grad != 0
+    scored = (batch["frame_times"] >= 299.5) & (batch["frame_times"] < 399.5)
+    assert 0 < scored.sum() < scored.numel()
+    assert torch.equal(pulled[..., 0], scored)
+    assert not pulled[..., 1].any()
+
+
+@pytest.mark.parametrize("parts", [PARTS, ["nose"]])
+@pytest.mark.parametrize("camera", [(1, 900 - 50j), (np.exp(2j), 0), (3.7, 0), (0.2j, 40)])
+def test_features_do_not_depend_on_the_camera(tmp_path, camera, parts):
+    still = recording(1, seconds=8, bodyparts=parts)
+    points = (still.tracks.xy @ [1, 1j]) * camera[0] + camera[1]
+    xy = np.stack([points.real, points.imag], -1).astype("float32")
+    moved = relabel(replace(still, tracks=replace(still.tracks, xy=xy)), video_id=2)
+    config = mf.TrainConfig(features_config={"bodyparts": [*parts, "never_seen"]})
+    windows = windows_of(mf.write_dataset(tmp_path, [still, moved]), config)
+    for pair in ([1, 2], [2, 2]):
+        batch = windows(torch.tensor([[1, *pair], [2, *pair]]), torch.tensor([100, 100]))
+        values, known = pair_features(batch, 15)
+        torch.testing.assert_close(*(values * known), atol=2e-3, rtol=0)
+        assert (values * known).std() > 0.05
+
+
+spans = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9)).map(lambda s: (s[0], sum(s))))
+
+
+@given(spans, spans, st.integers(0, 20), st.integers(1, 20))
+def test_the_timeline_equals_labels_painted_frame_by_frame(first, second, start, length):
+    video = Video.from_row({"lab_id": "A", "video_id": 1, "frames_per_second": 2}, Path(), "a")
+    bouts = {Behavior(1, 2, "a"): first, Behavior(2, 1, "b"): second}
+    timeline = Timeline([VideoLabels(video, ((start, start + length),), bouts)], ["a", "b"])
+    painted = np.full((2, 45, 2), UNKNOWN)
+    for k, own in enumerate((first, second)):
+        for frame in range(start, start + length):
+            painted[k, frame, k] = any(a <= frame < b for a, b in own)
+    assert (timeline.at(np.arange(2), np.tile(np.arange(45.0), (2, 1))) == painted).all()
+    assert timeline.seconds().tolist() == ((painted == 1).sum((0, 1)) / 2).tolist()
+
+
+@given(st.integers(0, 999), st.integers(1, 9), st.booleans())
+def test_decoding_equals_a_choice_made_frame_by_frame(seed, chunk, may_overlap):
+    p = np.random.default_rng(seed).random((3, 20)).astype("float32")
+    behaviors, cuts = [Behavior(1, 2, a) for a in "abc"], {"a": 0.3, "b": 0.5, "c": 0.6}
+    allowed = [("a", "b")] if may_overlap else []
+    found = np.zeros((3, 20), bool)
+    bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, cuts, (), allowed, chunk)
+    for behavior, start, stop, confidence in bouts:
+        k = behaviors.index(behavior)
+        assert not found[k, max(start - 1, 0) : stop + 1].any()
+        assert confidence == pytest.approx(p[k, start:stop].mean())
+        found[k, start:stop] = True
+    for frame, margins in enumerate(p.T - list(cuts.values())):
+        wanted = {margins.argmax()} | ({0, 1} if may_overlap and margins.argmax() < 2 else set())
+        assert set(np.flatnonzero(found[:, frame])) == {k for k in wanted if margins[k] >= 0}
+
+
+def test_the_same_seed_gives_the_same_model(study, tmp_path):
+    state = torch.get_rng_state()
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        mf.train(study, tmp_path / name, steps=4, seed=seed, **SMALL)
+    a, b, c = ((tmp_path / name / "run.json").read_text() for name in "abc")
+    assert a == b
+    assert json.loads(a)["weights_sha256"] != json.loads(c)["weights_sha256"]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_held_out_videos_do_not_move_the_weights(study, tmp_path):
+    first = mf.train(study, tmp_path / "a", steps=4, **SMALL)
+    (held,) = first.learnt.held_out_videos
+    noisy = [recording(k, jitter_cm=2) if k == held else recording(k) for k in range(1, 7)]
+    second = mf.train(mf.write_dataset(tmp_path / "data", noisy), tmp_path / "b", steps=4, **SMALL)
+    assert torch.equal(first.network.head.weight, second.network.head.weight)
+    assert first.learnt.fingerprints != second.learnt.fingerprints
+
+
+def test_bouts_know_their_tracks_were_trained_on_under_any_id(study, tmp_path):
+    renamed = [relabel(recording(1), video_id=99), relabel(recording(11), video_id=1)]
+    bouts = mf.predict(study / "run", mf.write_dataset(tmp_path, renamed), progress=False)
+    assert dict(zip(bouts.video_id, bouts.trained_on, strict=True)) == {99: True, 1: False}
+
+
+def test_a_video_that_lists_nothing_gets_what_was_trained_on(study, tmp_path):
+    one = relabel(recording(5, mice=3, seconds=120), behaviors_labeled=None, lab_id="new")
+    videos = mf.write_dataset(tmp_path, [replace(one, bouts=None)])
+    for all_pairs in (False, True):
+        bouts = mf.predict(study / "run", videos, all_pairs=all_pairs, progress=False)
+        assert ("mouse3" in {*bouts.agent_id, *bouts.target_id}) == all_pairs
+        assert len(bouts)
+
+
+def test_undirected_actions_are_symmetric(tmp_path):
+    made = [recording(k, CHASES[:1], undirected=["chase"]) for k in range(1, 5)]
+    run = mf.train(mf.write_dataset(tmp_path, made), tmp_path / "run", steps=40, **SMALL)
+    one = recording(9, CHASES[:1], undirected=["chase"])
+    swapped = replace(one, tracks=replace(one.tracks, xy=one.tracks.xy[:, ::-1]))
+    videos = mf.write_dataset(tmp_path, [one, relabel(swapped, video_id=10)], "test")
+    bouts = mf.predict(run, videos, progress=False)
+    a, b = (rows.drop(columns="video_id").to_numpy() for _, rows in bouts.groupby("video_id"))
+    assert (a == b).all()
+    assert set(bouts.agent_id) == {"mouse1"}
+
+
+def test_the_model_is_blind_to_the_columns_that_a_study_compares(study, tmp_path):
+    facts = {f"mouse1_{name}": "other" for name in ("sex", "strain", "condition", "age", "color")}
+    pair = [recording(11), relabel(recording(11), video_id=12, **facts)]
+    bouts = mf.predict(study / "run", mf.write_dataset(tmp_path, pair), progress=False)
+    a, b = (rows.confidence.tolist() for _, rows in bouts.groupby("video_id"))
+    assert a == b
+
+
+def test_a_one_frame_video_gives_a_valid_table(study, tmp_path):
+    one = recording(1, dropped=0)
+    short = replace(one, tracks=replace(one.tracks, xy=one.tracks.xy[:1]), bouts=None)
+    videos = mf.write_dataset(tmp_path, [short])
+    mf.predict(study / "run", videos, tmp_path / "b.csv", progress=False)
+    assert (mf.read_bouts(tmp_path / "b.csv").stop_frame == 1).all()
+
+
+def test_tensorboard_has_loss_rate_and_f1(study):
+    events = EventAccumulator(str(study / "run/events")).Reload()
+    assert {"training/loss", "training/lr"} <= set(events.Tags()["scalars"])
+    reported = mf.load_run(study / "run").learnt.held_out_f1["chase"]
+    assert events.Scalars("validation/f1")[-1].value == pytest.approx(reported)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"actions": ["chace"]}, "Did you mean 'chase'"),
+        ({"stepz": 3}, "Did you mean 'steps'"),
+        ({"features_config": {"bodyparts": ["noze"]}}, "Did you mean 'nose'"),
+        ({"split": "val"}, "no split 'val'"),
+    ],
+)
+def test_bad_settings_stop_training_before_anything_is_written(study, tmp_path, settings, message):
+    with pytest.raises(mf.DataError, match=message):
+        mf.train(study, tmp_path / "run", progress=False, **settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("bouts", "message"), [(None, "no labelled video"), (pd.DataFrame(), "no bout of chase")]
+)
+def test_training_needs_labels(tmp_path, bouts, message):
+    mf.write_dataset(tmp_path, [replace(recording(k, seconds=5), bouts=bouts) for k in (1, 2)])
+    with pytest.raises(mf.DataError, match=message):
+        mf.train(tmp_path, tmp_path / "run")
+
+
+def test_a_foreign_skeleton_is_refused(study, tmp_path):
+    videos = mf.write_dataset(tmp_path, [recording(1, seconds=5, bodyparts=["nose", "neck"])])
+    with pytest.raises(mf.DataError, match=r"1\.parquet shares too little"):
+        mf.predict(study / "run", videos, progress=False)
+
+
+def test_a_finished_run_is_kept_and_a_damaged_one_refused(study, tmp_path):
+    run = shutil.copytree(study / "run", tmp_path / "run")
+    with pytest.raises(mf.DataError, match="finished run"):
+        mf.train(study, run)
+    content = json.loads((run / "run.json").read_text())
+    for key in content:
+        (run / "run.json").write_text(json.dumps(content | {key: [None]}))
+        with pytest.raises(mf.DataError):
+            mf.load_run(run)
+
+
+@pytest.mark.slow
+def test_rats_are_scored_better_than_by_boosted_trees(shared, tmp_path):
+    rats = shared / "data/rats"
+    bouts = mf.predict(mf.train(rats, tmp_path, progress=False), rats, progress=False)
+    assert mf.score(rats, bouts).mean_f1 >= 0.46
