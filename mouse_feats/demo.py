@@ -11,10 +11,12 @@ from pathlib import Path
 
 import torch
 
+from .behavior.config import TrainConfig
 from .behavior.ethogram import plot_ethogram
 from .behavior.predict import predict
 from .behavior.scores import Scores, score
 from .behavior.train import train
+from .core.devices import pick_device
 from .core.errors import DataError
 from .core.files import PathLike, atomic_file, read_json, sole_writer, write_json
 from .data.dataset import load_dataset
@@ -40,12 +42,14 @@ def run_demo(
     progress: bool = True,
 ) -> Scores:
     "Simulate three labs, train, and score on unseen videos. Everything is written into `out`."
+    windows = {"frames_in_window": 91, "window_len_seconds": 6}
+    quick = {"lr": 0.01, "model": {"width": 48, "depth": 3}, "features_config": windows}
+    config = TrainConfig.resolve(quick, steps=steps, smooth_seconds=0.1)
+    device = pick_device(device)
     with sole_writer(out) as folder:
         _make_room(folder)
         videos = simulate_dataset(folder / "data")
-        windows = {"frames_in_window": 91, "window_len_seconds": 6}
-        quick = {"lr": 0.01, "model": {"width": 48, "depth": 4}, "features_config": windows}
-        run = train(videos, folder / "run", quick, steps=steps, device=device, progress=progress)
+        run = train(videos, folder / "run", config, device=device, progress=progress)
         unseen = load_dataset(folder / "data", "test")
         bouts = predict(run, unseen, folder / "bouts.csv", device=device, progress=progress)
         with atomic_file(folder / "ethogram.png") as draft:

@@ -13,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mouse_feats as mf
 from mouse_feats.behavior.decode import decode
+from mouse_feats.behavior.folds import hold_out
+from mouse_feats.behavior.kaggle import score_kaggle
 from mouse_feats.behavior.labels import UNKNOWN, Timeline, VideoLabels, read_labels
 from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
 from mouse_feats.data.bouts import Behavior
@@ -118,7 +120,7 @@ def test_the_timeline_equals_labels_painted_frame_by_frame(first, second, start,
 def test_decoding_equals_a_choice_made_frame_by_frame(seed, chunk, may_overlap):
     p = np.random.default_rng(seed).random((3, 20)).astype("float32")
     behaviors, cuts = [Behavior(1, 2, a) for a in "abc"], {"a": 0.3, "b": 0.5, "c": 0.6}
-    allowed = [("a", "b")] if may_overlap else []
+    allowed = [("a", "b", True)] if may_overlap else []
     found = np.zeros((3, 20), bool)
     bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, cuts, (), allowed, chunk)
     for behavior, start, stop, confidence in bouts:
@@ -239,6 +241,53 @@ def test_a_finished_run_is_kept_and_a_damaged_one_refused(study, tmp_path):
         (run / "run.json").write_text(json.dumps(content | {key: [None]}))
         with pytest.raises(mf.DataError):
             mf.load_run(run)
+
+
+def test_an_animal_does_one_thing_at_a_time_unless_the_labels_say_otherwise():
+    sure = {Behavior(1, 2, "attack"): 0.9, Behavior(1, 1, "rear"): 0.8, Behavior(2, 2, "rear"): 0.7}
+    curves = {behavior: np.full(3, p, "float32") for behavior, p in sure.items()}
+
+    def kept(*rules):
+        bouts = decode(curves, 1, 3, {"attack": 0.5, "rear": 0.5}, *rules)
+        return [round(confidence, 1) for *_, confidence in bouts]
+
+    assert kept() == [0.9, 0.7]
+    assert kept(["attack"]) == [0.9]
+    assert kept((), [("attack", "rear", False)]) == [0.9, 0.8, 0.7]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 0.5])
+def test_holding_out_spares_only_sources_and_keeps_copies_together(share):
+    def labelled(k, action):
+        row = {"lab_id": "A", "video_id": k, "frames_per_second": 2, "body_parts_tracked": ["a"]}
+        bouts = {Behavior(1, 2, action): [(0, 5)]}
+        return VideoLabels(Video.from_row(row, Path(), "a"), ((0, 9),), bouts)
+
+    labels = [labelled(k, action) for k, action in enumerate("aaaabc")]
+    _, held = hold_out(labels, list("abc"), share, list("xxyyzw"))
+    assert [one.video.video_id for one in held] in ([0, 1], [2, 3])
+    with pytest.raises(mf.DataError, match="can be spared"):
+        hold_out(labels[3:], list("abc"), share, list("xyz"))
+
+
+def test_bouts_replace_only_bouts(study):
+    for name in ("test.csv", "run/run.json", "run/weights.pt", "run"):
+        with pytest.raises(mf.DataError, match=r"not a bouts file|is a folder"):
+            mf.predict(study / "run", study, study / name)
+
+
+def test_a_video_with_no_points_does_not_stop_the_others(study, tmp_path):
+    one = recording(11)
+    empty = replace(one, tracks=replace(one.tracks, xy=one.tracks.xy * np.nan))
+    videos = mf.write_dataset(tmp_path, [one, relabel(empty, video_id=12)])
+    with pytest.warns(mf.DataWarning, match="12"):
+        assert set(mf.predict(study / "run", videos, progress=False).video_id) == {11}
+
+
+def test_kaggle_scoring_matches_undirected_bouts_in_either_order(tmp_path):
+    videos = mf.write_dataset(tmp_path, [recording(1, CHASES[1:], undirected=["chase"])])
+    swapped = videos.bouts().assign(agent_id="mouse2", target_id="mouse1")
+    assert score_kaggle(videos, swapped).mean_f1 == 1
 
 
 @pytest.mark.slow

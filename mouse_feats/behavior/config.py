@@ -39,7 +39,7 @@ class ModelConfig(Config):
     "The network's size, and what it may know besides pose."
 
     width: int = Field(default=64, ge=1)
-    depth: int = Field(default=6, ge=1, le=10, description="Each block doubles the reach in time")
+    depth: int = Field(default=5, ge=1, le=10, description="Each block doubles the reach in time")
     dropout: float = Field(default=0.1, ge=0, lt=1)
     columns: list[_Column] = ["lab_id"]
 
@@ -47,14 +47,16 @@ class ModelConfig(Config):
 class TrainConfig(LoopConfig):
     "The loop's settings, and those of the behaviour model."
 
-    steps: int = Field(default=1500, ge=1)
+    steps: int = Field(default=800, ge=1)
     lr: float = Field(default=3e-3, gt=0)
     weight_decay: float = Field(default=0.05, ge=0)
-    validate_every: int = Field(default=500, ge=0)
+    validate_every: int = Field(default=200, ge=0)
     batch_size: int = Field(default=16, ge=1, description="Windows in a batch, over all processes")
     seed: int = Field(default=0, ge=0, lt=2**63)
     actions: list[str] = Field(default=[], description="Empty: all that have a bout")
     held_out: float = Field(default=1 / 6, gt=0, le=0.5, description="Share of videos to tune on")
+    balance: float = Field(default=0.5, ge=0, le=1, description="Share of windows drawn by action")
+    smooth_seconds: float = Field(default=0.2, ge=0, le=60, description="Blur of probabilities")
     features_config: WindowConfig = Field(default_factory=WindowConfig)
     aug: AugmentationsConfig = Field(default_factory=AugmentationsConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .labels import Timeline, VideoLabels
-from ..core.errors import DataError
+from ..core.errors import DataError, listed
 
 # %% ../../nbs/04_behavior/02_folds.ipynb #287a8556
 def balanced_folds(amounts: NDArray[np.float64], count: int, seed: int = 0) -> NDArray[np.int64]:
@@ -39,25 +39,33 @@ def balanced_folds(amounts: NDArray[np.float64], count: int, seed: int = 0) -> N
 
 # %% ../../nbs/04_behavior/02_folds.ipynb #313e1379
 def hold_out(
-    labels: Sequence[VideoLabels], actions: Sequence[str], share: float
+    labels: Sequence[VideoLabels], actions: Sequence[str], share: float, tracks: Sequence[str]
 ) -> tuple[list[VideoLabels], list[VideoLabels]]:
-    "Videos to train on, and about `share` of them to tune on."
-    if len(labels) < 2:
-        raise DataError(
-            f"Only video {labels[0].video.video_id} has labels, and thresholds are tuned on a "
-            "video that was not trained on. Label a second one."
-        )
+    "Videos to train on, and about `share` of them to tune on. Equal `tracks` are one recording."
     seconds = np.stack([Timeline([one], actions).seconds() for one in labels])
-    labs = np.array([one.video.lab_id for one in labels])
-    amounts = np.hstack([seconds, seconds > 0, labs[:, None] == np.unique(labs)])
-    count = int(np.clip(round(1 / share), 2, len(labels)))
+    kinds = np.array([repr((one.video.lab_id, sorted(one.video.bodyparts))) for one in labels])
+    _, first, group = np.unique(tracks, return_index=True, return_inverse=True)
+    group = first.argsort().argsort()[group]  # numbered in the table's order
+    member = group == np.arange(group.max() + 1)[:, None]
+    amounts = member @ np.hstack([seconds, seconds > 0, kinds[:, None] == np.unique(kinds)])
+    count = min(round(1 / share), len(amounts))
     folds = balanced_folds(amounts, count)
 
-    def faults(fold: int) -> tuple[int, int, float]:
-        held = amounts[folds == fold].sum(0) / np.maximum(amounts.sum(0), 1e-12)
-        lost, untuned = int((held > 1 - 1e-9).sum()), int((held == 0).sum())
-        return lost, untuned, float(np.square(held - 1 / count).sum())
+    def spared(fold: int) -> NDArray[np.bool_]:
+        held: NDArray[np.bool_] = folds == fold
+        for row in np.flatnonzero(held):
+            held[row] = not amounts[row, ~amounts[~held].any(0)].any()
+        return held
 
-    held = folds == min(range(count), key=faults)
+    def faults(held: NDArray[np.bool_]) -> tuple[int, float]:
+        shares = amounts[held].sum(0) / np.maximum(amounts.sum(0), 1e-12)
+        return int((shares == 0).sum()), float(np.square(shares - 1 / count).sum())
+
+    held = min(map(spared, range(count)), key=faults)[group]
+    if not held.any():
+        raise DataError(
+            f"None of the videos {listed(one.video.video_id for one in labels)} can be spared for "
+            "tuning thresholds: each is the only one of its action, lab or skeleton. Label another."
+        )
     fitted, tuning = (list(compress(labels, side)) for side in (~held, held))
     return fitted, tuning

@@ -17,7 +17,7 @@ import pandas as pd
 from .scores import COUNT_COLUMNS, Scores, count_frames, gather_spans
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
-from ..data.bouts import Behavior, read_bouts
+from ..data.bouts import BOUT_COLUMNS, Behavior, read_bouts
 from ..data.dataset import Dataset, open_split
 from ..data.spans import Span
 from ..data.tables import refuse_rows, require_columns, whole_numbers
@@ -118,4 +118,16 @@ def score_kaggle(
 ) -> Scores:
     "As `score`, by the competition's rules."
     videos = open_split(videos, split, usual="test")
-    return kaggle_scores(videos.bouts(), predicted, videos)
+    if partly := [video.video_id for video in videos if video.scored_frames is not None]:
+        problem = f"The competition's metric ignores the scored_frames of videos {listed(partly)}."
+        warnings.warn(problem, DataWarning, stacklevel=2)
+    # The metric knows no undirected actions, so those are put in one order first.
+    listings = [[str(video.canonical(b)) for b in video.labeled] for video in videos]
+    undirected = {(video.video_id, action) for video in videos for action in video.undirected}
+    truth, said = videos.bouts(), read_bouts(predicted)
+    for bouts in (truth, said) if undirected else ():
+        for row, video_id, *names in bouts[BOUT_COLUMNS[:4]].itertuples(name=None):
+            if (video_id, names[2]) in undirected:
+                bouts.loc[row, BOUT_COLUMNS[1:3]] = Behavior.parse(*names).unordered().names[:2]
+    table = videos.table.assign(behaviors_labeled=pd.Series(listings))
+    return kaggle_scores(truth, said if undirected else predicted, table)

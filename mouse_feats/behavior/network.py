@@ -40,12 +40,15 @@ class BehaviorNetwork(nn.Module):
 
     mean: Tensor
     std: Tensor
+    stride = 2
 
     def __init__(self, config: TrainConfig, vocabularies: Vocabularies) -> None:
         super().__init__()
         model, features = config.model, count_features(len(config.features_config.bodyparts))
         self.hz, self.dropout = config.features_config.hz, model.dropout
-        self.reach = 2**model.depth  # in samples: the blocks' reach, and one more for rates
+        self.reach = self.stride * (
+            2**model.depth + 1
+        )  # in samples, with that of rates and blending
         self.register_buffer("mean", torch.zeros(features, 1), persistent=False)
         self.register_buffer("std", torch.ones(features, 1), persistent=False)
         self.enter = nn.Linear(features, model.width)
@@ -73,11 +76,13 @@ class BehaviorNetwork(nn.Module):
         x = _drop_channels(
             ((values - self.mean) * (known / self.std)).mT, self.dropout, self.training
         )
-        x = self.enter(x)
+        x, samples = F.gelu(self.enter(x)), x.shape[1]
+        x = F.pad(x, (0, 0, 0, -samples % self.stride)).unflatten(1, (-1, self.stride)).mean(2)
         for name, embedding in self.codes.items():
             codes = batch[f"{name}_idx"]
             if self.training and self.dropout:  # so that code 0, for a value never seen, is learnt
                 codes = codes * (torch.rand(len(codes), device=codes.device) >= self.dropout)
             x = x + embedding(codes)[:, None]
-        logits: Tensor = self.head(self.blocks(x))
-        return logits
+        coarse = self.head(self.blocks(x)).mT
+        logits: Tensor = F.interpolate(coarse, scale_factor=self.stride, mode="linear")
+        return logits.mT[:, :samples]

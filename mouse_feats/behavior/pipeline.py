@@ -31,8 +31,13 @@ class LabelledWindows(Sequence[dict[str, Any]]):
         rows: slice = slice(None),
     ) -> None:
         self.windows, self.timeline, self.config, self.rows = windows, timeline, config, rows
-        weights = timeline.stretch_seconds * (timeline.states != UNKNOWN).any(1)
-        self._ends = weights.cumsum()
+        seconds = timeline.stretch_seconds[:, None]
+        scored = seconds * (timeline.states != UNKNOWN).any(1, keepdims=True)
+        evenly, by_action = (
+            (amounts / np.maximum(amounts.sum(0), 1e-12)).mean(1)
+            for amounts in (scored, seconds * (timeline.states == 1))
+        )
+        self._ends = ((1 - config.balance) * evenly + config.balance * by_action).cumsum()
 
     def __len__(self) -> int:
         return self.config.steps * self.config.accumulate

@@ -20,13 +20,14 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from .config import TrainConfig
-from .decode import decode
+from .decode import decode, smooth
+from .labels import both_orders
 from .network import BehaviorNetwork
 from .run import Run, load_run
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
-from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts
+from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
 from ..data.dataset import Dataset, open_split
 from ..data.tables import write_table
 from ..data.video import Video
@@ -46,6 +47,7 @@ def pair_probabilities(
     step, reach = video.fps / network.hz, network.reach
     count = math.ceil((windows.lookup.n_frames(video.video_id) - 1) / step) + 1
     piece = math.ceil(count / math.ceil(count / piece))
+    piece += -piece % network.stride
     wide = config.model_copy(deep=True)
     wide.features_config.frames_in_window = piece + 2 * reach
     wide.features_config.window_len_seconds = (piece + 2 * reach - 1) / network.hz
@@ -70,21 +72,18 @@ def behavior_probabilities(
     video: Video,
     behaviors: Collection[Behavior],
     undirected: Collection[str],
-) -> Iterator[dict[Behavior, NDArray[np.float32]]]:
-    "Probabilities of `behaviors`, two animals at a time. Undirected ones average both orders."
-    couples = defaultdict(list)
-    for behavior in behaviors:
-        couples[behavior.unordered()[:2]].append(behavior)
-    for own in couples.values():
-        orders = {b: {b[:2], (b.target, b.agent) if b.action in undirected else b[:2]} for b in own}
-        found = {
-            pair: pair_probabilities(network, config, windows, video, pair)
-            for pair in set().union(*orders.values())
-        }
-        yield {
-            b: np.mean([found[pair][:, config.actions.index(b.action)] for pair in pairs], 0)
-            for b, pairs in orders.items()
-        }
+) -> dict[Behavior, NDArray[np.float32]]:
+    "Probabilities [samples] of `behaviors`. An undirected one has the mean of its two orders."
+    orders = {behavior: both_orders(behavior, undirected) for behavior in behaviors}
+    found: dict[Behavior, list[NDArray[np.float32]]] = {behavior: [] for behavior in behaviors}
+    for pair in sorted({order[:2] for own in orders.values() for order in own}):
+        probabilities = pair_probabilities(network, config, windows, video, pair)
+        for behavior, own in orders.items():
+            if (*pair, behavior.action) in own:
+                column = probabilities[:, config.actions.index(behavior.action)]
+                found[behavior].append(column / len(own))
+    sigma = config.smooth_seconds * network.hz
+    return {behavior: smooth(np.sum(found.pop(behavior), 0), sigma) for behavior in orders}
 
 # %% ../../nbs/04_behavior/09_predict.ipynb #429857e9
 def _unordered(run: Run, video: Video) -> frozenset[str]:
@@ -128,7 +127,13 @@ def _video_bouts(
     lookup = FeaturesLookup(videos, *settings, vocabularies=run.vocabularies, progress=False)
     windows = PairWindows(lookup, videos)
     bodies = windows.bodies[video.video_id]
-    check_skeleton(video, bodies.parts(config.features_config.bodyparts), learnt.skeletons)
+    windows.use_proportions(learnt.proportions)
+    parts = bodies.parts(config.features_config.bodyparts)
+    check_skeleton(video, parts or video.bodyparts, learnt.skeletons)
+    if parts and not any({*own} <= {*parts} for own in learnt.skeletons):
+        notes["These videos lack body parts that training had, which costs accuracy"] += [
+            video.video_id
+        ]
 
     asked = _asked(run, video, bodies.mice, all_pairs)
     unknown = [b.action for b in asked if b.action not in config.actions]
@@ -140,23 +145,24 @@ def _video_bouts(
     ]
     notes[_NOTHING] += [] if usable else [video.video_id]
 
+    if not usable:
+        return
     undirected = video.undirected | set(learnt.undirected)
-    rules = learnt.thresholds, _unordered(run, video), () if kaggle else learnt.overlapping
-    for found in behavior_probabilities(network, config, windows, video, usable, undirected):
-        step, frames = video.fps / network.hz, lookup.n_frames(video.video_id)
-        for behavior, start, stop, confidence in decode(found, step, frames, *rules):
-            yield {
-                **dict(
-                    zip(BOUT_COLUMNS, (video.video_id, *behavior.names, start, stop), strict=True)
-                ),
-                "start_s": round(start / video.fps, 4),
-                "stop_s": round(stop / video.fps, 4),
-                "confidence": round(confidence, 4),
-                "trained_on": bodies.fingerprint in learnt.fingerprints,
-                "video_name": video.fact("video_name"),
-                "agent_name": video.fact(f"mouse{behavior.agent}_name"),
-                "target_name": video.fact(f"mouse{behavior.target}_name"),
-            }
+    found = behavior_probabilities(network, config, windows, video, usable, undirected)
+    overlapping = [overlap for overlap in learnt.overlapping if not (kaggle and overlap[2])]
+    rules = learnt.thresholds, _unordered(run, video), overlapping
+    step, frames = video.fps / network.hz, lookup.n_frames(video.video_id)
+    for behavior, start, stop, confidence in decode(found, step, frames, *rules):
+        yield {
+            **dict(zip(BOUT_COLUMNS, (video.video_id, *behavior.names, start, stop), strict=True)),
+            "start_s": round(start / video.fps, 4),
+            "stop_s": round(stop / video.fps, 4),
+            "confidence": round(confidence, 4),
+            "trained_on": bodies.fingerprint in learnt.fingerprints,
+            "video_name": video.fact("video_name"),
+            "agent_name": video.fact(f"mouse{behavior.agent}_name"),
+            "target_name": video.fact(f"mouse{behavior.target}_name"),
+        }
 
 # %% ../../nbs/04_behavior/09_predict.ipynb #6e566926
 _NOTHING = "The model knows no behaviour that applies to these videos"
@@ -181,6 +187,8 @@ def predict(
     """
     run = run if isinstance(run, Run) else load_run(run)
     videos = open_split(videos, split, usual="test")
+    if out is not None:
+        check_bouts_path(out)
     run.network.to(pick_device(device)).eval()
     rows: list[dict[str, Any]] = []
     notes: defaultdict[str, list[Any]] = defaultdict(list)

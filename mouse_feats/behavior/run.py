@@ -32,7 +32,8 @@ class Learnt(Config):
     held_out_f1: dict[str, float] = Field(default={}, description="Of the actions with examples")
     behaviors: list[tuple[int, int, str]] = Field(default=[], description="Agent, target, action")
     undirected: list[str] = []
-    overlapping: list[tuple[str, str]] = Field(default=[], description="Actions seen at once")
+    overlapping: list[tuple[str, str, bool]] = Field(default=[], description="See find_overlaps")
+    proportions: list[float] = Field(default=[], description="The usual length between two parts")
     skeletons: list[list[str]] = Field(default=[], description="The sets of parts trained on")
     trained_videos: list[int] = []
     held_out_videos: list[int] = []

@@ -19,7 +19,13 @@ import torch
 from .config import TrainConfig
 from .decode import Tally
 from .folds import hold_out
-from .labels import Timeline, VideoLabels, choose_actions, read_labels
+from mouse_feats.behavior.labels import (
+    Timeline,
+    VideoLabels,
+    choose_actions,
+    find_overlaps,
+    read_labels,
+)
 from .network import BehaviorNetwork
 from .pipeline import BehaviorPipeline, LabelledWindows
 from .predict import behavior_probabilities, check_skeleton
@@ -51,7 +57,8 @@ def _tracked(
     kept, absent = [], []
     for one in labels:
         bodies = windows.bodies[one.video.video_id]
-        if len(shown := bodies.parts(parts)) < min(2, len(parts)):
+        shown = bodies.parts(parts)
+        if len({*parts} & {*(shown or one.video.bodyparts)}) < min(2, len(parts)):
             check_skeleton(one.video, shown, [parts])
         unseen = {mouse for behavior in one.bouts for mouse in behavior[:2]} - set(bodies.mice)
         absent += [f"mouse{mouse} in video {one.video.video_id}" for mouse in sorted(unseen)]
@@ -76,6 +83,12 @@ def _prepare(
         videos, features, config.aug, device, progress=None if progress else False
     )
     windows = PairWindows(lookup, videos)
+    shown = {p for bodies in windows.bodies.values() for p in bodies.parts(features.bodyparts)}
+    if empty := [part for part in features.bodyparts if part not in shown]:
+        note = (
+            f"No video has a point for {listed(empty)}. Check body_parts_tracked against the files."
+        )
+        warnings.warn(note, DataWarning, stacklevel=3)
     labels = _tracked(labels, windows, features.bodyparts)
     config.actions = choose_actions(labels, config.actions, videos.table_path)
     for k, one in enumerate(labels):
@@ -92,14 +105,12 @@ def _tally(
         video, timeline = one.video, Timeline([one], config.actions)
         pairs = timeline.pairs[:, 1:].tolist()
         asked = dict.fromkeys(map(video.canonical, one.bouts))
-        for found in behavior_probabilities(
-            network, config, windows, video, asked, video.undirected
-        ):
-            for behavior, probabilities in found.items():
-                times = np.arange(len(probabilities), dtype=np.float64) * (video.fps / network.hz)
-                states = timeline.at(np.array([pairs.index([*behavior[:2]])]), times[None])[0]
-                action = config.actions.index(behavior.action)
-                tally.add(action, probabilities, states[:, action])
+        found = behavior_probabilities(network, config, windows, video, asked, video.undirected)
+        for behavior, probabilities in found.items():
+            times = np.arange(len(probabilities), dtype=np.float64) * (video.fps / network.hz)
+            states = timeline.at(np.array([pairs.index([*behavior[:2]])]), times[None])[0]
+            action = config.actions.index(behavior.action)
+            tally.add(action, probabilities, states[:, action])
     return tally
 
 
@@ -122,9 +133,9 @@ def _learnt(
     return Learnt(
         thresholds=thresholds,
         held_out_f1={action: f1[action] for action in f1 if action not in untuned},
-        behaviors=sorted({behavior for one in fitted for behavior in one.bouts}),
+        behaviors=sorted({behavior for one in labels for behavior in one.bouts}),
         undirected=[action for action in config.actions if action not in directed],
-        overlapping=Timeline(labels, config.actions).overlapping(),
+        overlapping=find_overlaps(labels),
         skeletons=[list(skeleton) for skeleton in sorted(skeletons)],
         trained_videos=[one.video.video_id for one in fitted],
         held_out_videos=[one.video.video_id for one in held],
@@ -157,7 +168,9 @@ def train(
     out, device = Path(out), pick_device(device)
     _refuse_finished(out, overwrite)
     labels, windows = _prepare(open_split(videos, split, usual="train"), config, device, progress)
-    fitted, held = hold_out(labels, config.actions, config.held_out)
+    tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
+    fitted, held = hold_out(labels, config.actions, config.held_out, tracks)
+    proportions = windows.learn_proportions(one.video.video_id for one in fitted)
     batches = LabelledWindows(windows, Timeline(fitted, config.actions), config)
     tally = Tally(len(config.actions))
 
@@ -179,6 +192,7 @@ def train(
         options: dict[str, Any] = {"device": device, "out": out / "events", "progress": progress}
         fit(BehaviorPipeline(network), lambda _: batches, config, validate=validate, **options)
         learnt = _learnt(config, windows, fitted, held, tally)
+        learnt.proportions = proportions
         run = Run(config, windows.lookup.vocabularies, network, learnt)
         run.save(out)
     return run

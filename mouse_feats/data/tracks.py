@@ -131,10 +131,10 @@ def _numbers(table: pa.Table, name: str, kind: pa.DataType, path: Path) -> NDArr
 
 def _coordinates(table: pa.Table, name: str, path: Path) -> NDArray[np.float32]:
     values = _numbers(table, name, pa.float32(), path).astype(np.float32, copy=False)
-    if (infinite := np.isinf(values)).any():
+    if (infinite := np.abs(values) > 1e9).any():
         frame = table["video_frame"][int(infinite.argmax())]
         raise DataError(
-            f"{path}: {name} is infinite in frame {frame}. Use NaN for a missing point."
+            f"{path}: {name} is infinite or vast in frame {frame}. Use NaN for a missing point."
         )
     return values
 

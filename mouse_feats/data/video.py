@@ -100,7 +100,7 @@ class Video:
     def from_row(cls, row: Mapping[str, Any], root: Path, split: str) -> "Video":
         "Check a row of the table of `split`, in the dataset at `root`."
         fps = _number(row, "frames_per_second")
-        if not 0 < fps < math.inf:
+        if not 1e-3 <= fps <= 1e6:
             raise DataError(
                 f"frames_per_second is '{row['frames_per_second']}'. "
                 "Give the video's frame rate, above 0."

@@ -7,7 +7,7 @@ __all__ = ['Bodies', 'PairWindows']
 
 # %% ../../nbs/02_lookup/09_pairs.ipynb #2e733995
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 
 from ..data.dataset import Dataset
-from .features import body_size
 from .lookup import FeaturesLookup
 
 # %% ../../nbs/02_lookup/09_pairs.ipynb #a2d96da0
 @dataclass(frozen=True, eq=False)
 class Bodies:
-    "One video's animals: their `size` in pixels, and for each the parts [K] that are ever `seen`."
+    """One video's animals. `lengths` is the median distance in pixels between every two parts, or
+    NaN, and `seen` has each animal's parts [K] that are ever tracked."""
 
-    size: float
+    lengths: Tensor
+    spread: float  # how far points lie from the middle of them all
     seen: dict[int, Tensor]
     fingerprint: str
 
@@ -37,7 +38,17 @@ class Bodies:
             points.append(xy[::every].cpu())
             gaps.append(missing[::every].cpu())
             digest.update(points[-1][~gaps[-1]].numpy().tobytes())
-        return cls(body_size(torch.cat(points), torch.cat(gaps)), seen, digest.hexdigest()[:24])
+        xy = torch.cat(points).masked_fill(torch.cat(gaps).any(-1, keepdim=True), torch.nan)
+        i, j = torch.triu_indices(xy.shape[1], xy.shape[1], 1)
+        lengths = (xy[:, i] - xy[:, j]).norm(dim=-1).nanmedian(0).values
+        spread = float((xy - xy.nanmean((0, 1))).norm(dim=-1).nanmedian())
+        return cls(lengths.where(lengths > 0, torch.nan), spread, seen, digest.hexdigest()[:24])
+
+    def size(self, proportions: Tensor | float = 1.0) -> float:
+        "The unit of length, in pixels, that best turns `lengths` into `proportions`."
+        # With one point an animal there is no body to measure, only how far the animals range.
+        guesses = (self.lengths / proportions).nanmedian(), self.spread / 10, 1.0
+        return next(float(guess) for guess in guesses if guess > 0)
 
     @property
     def mice(self) -> list[int]:
@@ -49,13 +60,31 @@ class Bodies:
         shown = torch.stack(list(self.seen.values())).any(0).tolist()
         return [part for part, seen in zip(bodyparts, shown, strict=True) if seen]
 
-
+# %% ../../nbs/02_lookup/09_pairs.ipynb #128c4351
 class PairWindows:
     "Batches that `pair_features` can read, from a `lookup` of `videos`."
 
     def __init__(self, lookup: FeaturesLookup, videos: Dataset) -> None:
         self.lookup = lookup
         self.bodies = {video.video_id: Bodies.measure(lookup, video.video_id) for video in videos}
+        self.sizes = {video_id: bodies.size() for video_id, bodies in self.bodies.items()}
+
+    def use_proportions(self, proportions: Sequence[float]) -> None:
+        "Measure every video against the usual length between every two parts; 0 for unknown."
+        usual = torch.tensor(proportions)
+        usual = usual.where(usual > 0, torch.nan)
+        self.sizes = {video_id: bodies.size(usual) for video_id, bodies in self.bodies.items()}
+
+    def learn_proportions(self, video_ids: Iterable[int]) -> list[float]:
+        "Learn the proportions from these videos, use them, and return them."
+        chosen = [self.bodies[video_id] for video_id in video_ids]
+        usual = max(chosen, key=lambda bodies: int(bodies.lengths.isfinite().sum())).lengths
+        usual = usual / usual.nanmedian()
+        for _ in range(3 if len(usual) else 0):  # a round links skeletons through shared parts
+            usual = torch.stack([b.lengths / b.size(usual) for b in chosen]).nanmedian(0).values
+        proportions: list[float] = usual.nan_to_num(0).tolist()
+        self.use_proportions(proportions)
+        return proportions
 
     def __call__(self, pairs: Tensor, frames: Tensor, is_train: bool = False) -> dict[str, Any]:
         "Windows around `frames` [B] of `pairs` [B, 3]: video id, agent and target, on the CPU."
@@ -63,7 +92,7 @@ class PairWindows:
         batch: dict[str, Any] = self.lookup.preprocess_batch(query | {"frame": frames}, is_train)
         rows = [(self.bodies[video], agent, target) for video, agent, target in pairs.tolist()]
         facts = {
-            "body_size": torch.tensor([bodies.size for bodies, _, _ in rows]),
+            "body_size": torch.tensor([self.sizes[video] for video in pairs[:, 0].tolist()]),
             "agent_seen": torch.stack([bodies.seen[agent] for bodies, agent, _ in rows]),
             "target_seen": torch.stack([bodies.seen[target] for bodies, _, target in rows]),
         }
