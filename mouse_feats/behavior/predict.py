@@ -81,7 +81,7 @@ def behavior_probabilities(
         for behavior, own in orders.items():
             if (*pair, behavior.action) in own:
                 column = probabilities[:, config.actions.index(behavior.action)]
-                found[behavior].append(column / len(own))
+                found[behavior].append(column / np.float32(len(own)))
     sigma = config.smooth_seconds * network.hz
     return {behavior: smooth(np.sum(found.pop(behavior), 0), sigma) for behavior in orders}
 
