@@ -19,7 +19,18 @@ def _lookup(args: Namespace) -> None:
     show(args, result, format_lookup(result))
 
 
+def _predict(args: Namespace) -> None:
+    "Time prediction from files to bouts, beside boosted trees. Trains both first."
+    from mouse_feats.bench.predict import bench_predict, format_predict
+
+    result = bench_predict(args.dataset, args.run, args.device)
+    show(args, result, format_predict(result))
+
+
 def add_commands(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="Measure speed beside a baseline.")
     parts = bench.add_subparsers(metavar="PART", required=True)
     add_command(parts, "lookup", _lookup, "bench lookup", "device json")
+    add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument
+    add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
+    add("--run", metavar="RUN", help="our model, if one is trained already")
