@@ -6,6 +6,7 @@
 __all__ = ['DATASET_VERSION', 'Videos', 'Dataset', 'check_version', 'find_splits', 'load_dataset', 'open_split', 'as_dataset']
 
 # %% ../../nbs/01_data/04_dataset.ipynb #9ec9f204
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -76,9 +77,12 @@ class Dataset(Sequence[Video]):
 
     def subset(self, video_ids: Iterable[int]) -> "Dataset":
         "These videos only, in this order."
-        ids = [self.video(video_id).video_id for video_id in video_ids]
-        rows = pd.Index(self.table["video_id"]).get_indexer(pd.Index(ids))
-        return Dataset(self.table.iloc[rows], self.root, self.split)
+        part = copy.copy(self)
+        part._videos = {video.video_id: video for video in map(self.video, video_ids)}
+        part._order = list(part._videos.values())
+        rows = pd.Index(self.table["video_id"]).get_indexer(pd.Index(list(part._videos)))
+        part.table = self.table.iloc[rows].reset_index(drop=True)
+        return part
 
     def bouts(self) -> pd.DataFrame:
         "The labels of every video that has any, as one bouts table."

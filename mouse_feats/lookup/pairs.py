@@ -30,18 +30,19 @@ class Bodies:
 
     @classmethod
     def measure(cls, lookup: FeaturesLookup, video_id: int) -> "Bodies":
-        every = -(-lookup.n_frames(video_id) // 4000)  # a few thousand frames settle a median
+        every = -(-lookup.n_frames(video_id) // 2000)  # this many frames settle a median
         seen, points, gaps, digest = {}, [], [], hashlib.sha256()
         for mouse in lookup.mice(video_id):
             xy, missing = lookup.track(video_id, mouse)
-            seen[mouse] = ~(missing[..., 0] | missing[..., 1]).all(0).cpu()
+            seen[mouse] = (missing[..., 0] | missing[..., 1]).view(torch.uint8).amin(0).cpu() == 0
             points.append(xy[::every].cpu())
             gaps.append(missing[::every].cpu())
-            digest.update(points[-1][~gaps[-1]].numpy().tobytes())
+            digest.update(points[-1].numpy()[~gaps[-1].numpy()].tobytes())
         xy = torch.cat(points).masked_fill(torch.cat(gaps).any(-1, keepdim=True), torch.nan)
-        i, j = torch.triu_indices(xy.shape[1], xy.shape[1], 1)
-        lengths = (xy[:, i] - xy[:, j]).norm(dim=-1).nanmedian(0).values
-        spread = float((xy - xy.nanmean((0, 1))).norm(dim=-1).nanmedian())
+        x, y = xy.permute(2, 1, 0).contiguous()
+        i, j = torch.triu_indices(len(x), len(x), 1)
+        lengths = torch.hypot(x[i] - x[j], y[i] - y[j]).nanmedian(1).values
+        spread = float(torch.hypot(x - x.nanmean(), y - y.nanmean()).nanmedian())
         return cls(lengths.where(lengths > 0, torch.nan), spread, seen, digest.hexdigest()[:24])
 
     def size(self, proportions: Tensor | float = 1.0) -> float:
