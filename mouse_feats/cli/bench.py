@@ -14,9 +14,11 @@ from .options import Commands, add_command, show
 def _lookup(args: Namespace) -> None:
     "Time the window lookup beside a plain one, on simulated tracks."
     from mouse_feats.bench.lookup import bench_lookup, format_lookup
+    from mouse_feats.bench.store import bench_store, format_store
 
-    result = bench_lookup(args.device)
-    show(args, result, format_lookup(result))
+    measure, describe = (bench_store, format_store) if args.scale else (bench_lookup, format_lookup)
+    result = measure(args.device)
+    show(args, result, describe(result))
 
 
 def _predict(args: Namespace) -> None:
@@ -30,7 +32,8 @@ def _predict(args: Namespace) -> None:
 def add_commands(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="Measure speed beside a baseline.")
     parts = bench.add_subparsers(metavar="PART", required=True)
-    add_command(parts, "lookup", _lookup, "bench lookup", "device json")
+    add = add_command(parts, "lookup", _lookup, "bench lookup", "device json").add_argument
+    add("--scale", action="store_true", help="measure a 4 GB store instead, and its cache")
     add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument
     add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
     add("--run", metavar="RUN", help="our model, if one is trained already")
