@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PIP := .venv/bin/python -m pip install --quiet --constraint requirements.lock
+TRITON := 3.9.0
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo test test-all lock
@@ -10,7 +11,7 @@ demo: .venv/.run
 test: .venv/.dev
 	tools/check.sh
 
-test-all: .venv/.dev
+test-all: .venv/.dev .venv/.triton-$(TRITON)
 	tools/check.sh --all
 
 # Pin what .venv holds now. The build tag of torch is dropped, so each machine takes its own build.
@@ -25,5 +26,11 @@ lock: .venv/.dev
 	touch $@
 
 .venv/.dev: settings.ini requirements.lock | .venv/bin/python
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[dev,bench]'
 	touch $@ .venv/.run
+
+# Triton gets a folder of its own, since torch behaves differently where it can be imported.
+# It has wheels only for Linux; elsewhere its tests skip.
+.venv/.triton-$(TRITON): | .venv/bin/python
+	[ "$$(uname)" != Linux ] || $(PIP) --no-deps --upgrade --target .venv/triton triton==$(TRITON)
+	touch $@

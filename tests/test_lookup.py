@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+import os
 import pickle
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,18 @@ from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.dataset import load_dataset
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
-from mouse_feats.lookup import AugmentationsConfig, FeaturesConfig, FeaturesLookup, Vocabularies
+from mouse_feats.lookup import (
+    AugmentationsConfig,
+    FeaturesConfig,
+    FeaturesLookup,
+    Vocabularies,
+    device_ids,
+)
+from mouse_feats.lookup import lookup as lookup_module
 from mouse_feats.lookup.kernel import sample_numba
 from mouse_feats.lookup.rows import row_width
 from mouse_feats.lookup.store import Extent, TrackIndex, TrackStore
+from mouse_feats.lookup.triton_kernel import sample_triton
 from mouse_feats.lookup.windows import (
     WINDOW_KEYS,
     Queries,
@@ -30,7 +39,13 @@ from mouse_feats.lookup.windows import (
     window_steps,
 )
 
-PATHS = [("cpu", "numba"), ("cpu", "torch"), pytest.param("cuda", "torch", marks=pytest.mark.gpu)]
+# A Triton kernel that fell back to torch would pass every test.
+pytestmark = pytest.mark.filterwarnings("error:The Triton kernel")
+INTERPRETED = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []  # see test_triton.py
+BACKENDS = ["numba", "torch", *INTERPRETED]
+ON_GPU = [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("torch", "triton")]
+PATHS = [("cpu", name) for name in BACKENDS] + ON_GPU
+SAMPLERS = {"numba": sample_numba, "torch": sample_torch, "triton": sample_triton}
 NOSE = FeaturesConfig(bodyparts=["nose"], window_len_seconds=2, frames_in_window=5)
 
 
@@ -89,6 +104,13 @@ def interpolated(column, times):
     return values, np.interp(times, frames, missing)
 
 
+@pytest.mark.parametrize(
+    ("device", "backends"),
+    [
+        pytest.param("cpu", BACKENDS, id="-".join(BACKENDS)),
+        pytest.param("cuda", ["torch", "triton"], marks=pytest.mark.gpu),
+    ],
+)
 @given(
     seed=st.integers(0, 2**32),
     lengths=st.lists(st.sampled_from([1, 2, 7, 60]), min_size=1, max_size=3),
@@ -98,21 +120,23 @@ def interpolated(column, times):
     samples=st.integers(1, 12),
     size=st.sampled_from([0, 1, 6]),
 )
-def test_both_paths_agree_with_numpy(seed, lengths, parts, dropped, seconds, samples, size):
+def test_all_paths_agree_with_numpy(
+    device, backends, seed, lengths, parts, dropped, seconds, samples, size
+):
     rng, names = np.random.default_rng(seed), tuple(f"p{k}" for k in range(parts))
     recordings = []
     for frames in lengths:
         xy = rng.uniform(-2000, 2000, (frames, 2, parts, 2)).astype(np.float32)
         xy[rng.random(xy.shape) < dropped] = np.nan
         row = {"lab_id": "lab", "video_id": int(rng.integers(2**50))}
-        row["frames_per_second"] = rng.choice([10, 29.97, 120])
+        row["frames_per_second"] = rng.choice([10, 29.97, 120, rng.uniform(1, 240)])
         recordings.append(Recording(row, Tracks(xy, (2, 5), names)))
     order = rng.permutation(parts)
     features = FeaturesConfig(
         bodyparts=[names[k] for k in order], window_len_seconds=seconds, frames_in_window=samples
     )
     with tempfile.TemporaryDirectory() as root:
-        lookup = FeaturesLookup(write_dataset(root, recordings), features, None, "cpu")
+        lookup = FeaturesLookup(write_dataset(root, recordings), features, None, device)
     chosen = [recordings[k] for k in rng.integers(len(lengths), size=size)]
     slots, frames = rng.integers(2, size=(2, size)), rng.uniform(-10, 70, size)
     asked = {"video_id": [r.row["video_id"] for r in chosen], "frame": frames}
@@ -128,13 +152,17 @@ def test_both_paths_agree_with_numpy(seed, lengths, parts, dropped, seconds, sam
             key = f"{('agent', 'target')[who]}_{'xy'[axis]}"
             both = interpolated(xy[:, slots[who, b], order[k], axis], times[b])
             wanted[key][b, :, k], wanted[f"{key}_mask"][b, :, k] = both
-    for backend in ("numba", "torch"):
+    half = [torch.float16, torch.bfloat16][seed % 2]
+    for backend, dtype in itertools.product(backends, [torch.float32, half]):
         lookup.backend = backend
-        batch = lookup.preprocess_batch(dict(asked), True)
-        assert_allclose(batch["frame_times"], times, rtol=0, atol=1e-9)
+        batch = lookup.preprocess_batch(dict(asked), True, dtype=dtype)
+        assert_allclose(batch["frame_times"].cpu(), times, rtol=0, atol=1e-9)
         assert batch["lab_id_idx"].shape == (size,)
+        step = torch.finfo(dtype).eps if dtype == half else 0
         for key, values in wanted.items():
-            assert_allclose(batch[key], values, rtol=0, atol=1e-6 if "mask" in key else 2e-3)
+            assert batch[key].dtype == dtype
+            slack = 1e-6 if "mask" in key else 2e-3
+            assert_allclose(batch[key].float().cpu(), values, rtol=step, atol=slack)
 
 
 @pytest.mark.parametrize("parts", [1, 3, 11, 16, 18])
@@ -157,18 +185,166 @@ def test_threads_fill_all_of_the_output_and_nothing_else(set_threads, parts, siz
         assert (value[-32:] == -7).all()
 
 
-@pytest.mark.parametrize("sample", [sample_numba, sample_torch])
-def test_frame_twenty_million_is_exact(sample):
+@pytest.mark.parametrize(("device", "backend"), PATHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_frame_twenty_million_is_exact(device, backend, dtype):
     frames, centre = 20_000_100, 20_000_001
     rows = np.zeros((frames + 4, row_width(1)), np.int32)  # pages never touched take no memory
     rows.view(np.float32)[centre - 50 : centre + 50, 0] = 1000 + 7 * np.arange(-50, 50)
-    store = TrackStore(torch.from_numpy(rows), TrackIndex([Extent(1, (1,), frames, 29.97)]), ["a"])
-    tracks = np.zeros((2, 1), np.int64)
-    queries = Queries(tracks, np.array([float(centre)]), np.array([3.0]), window_steps(25))
-    sample(store, queries, out := empty_windows(store, queries))
-    reach = np.linspace(-1.5, 1.5, 25) * 29.97
-    assert_allclose(out["frame_times"][0] - centre, reach, rtol=0, atol=1e-6)
-    assert_allclose(out["agent_x"].flatten(), 1000 + 7 * reach, rtol=0, atol=1e-3)
+    index = TrackIndex([Extent(1, (1,), frames, 29.97)])
+    store = TrackStore(torch.from_numpy(rows).to(device), index, ["a"])
+    shifts = np.array([0, 0.37])
+    queries = Queries(
+        np.zeros((2, 2), np.int64), centre + shifts, np.full(2, 3.0), window_steps(25)
+    )
+    SAMPLERS[backend](store, queries, out := empty_windows(store, queries, dtype=dtype))
+    reach = shifts[:, None] + np.linspace(-1.5, 1.5, 25) * 29.97
+    assert_allclose(out["frame_times"].cpu() - centre, reach, rtol=0, atol=1e-6)
+    slack = 1e-3 if dtype == torch.float32 else 0.501
+    assert_allclose(out["agent_x"][..., 0].cpu(), 1000 + 7 * reach, rtol=0, atol=slack)
+
+
+@pytest.mark.parametrize("backend", [pytest.param(b, marks=pytest.mark.slow) for b in BACKENDS])
+def test_rows_beyond_two_to_the_31_words_are_reached(tmp_path, backend):
+    far = 2**31 // row_width(1) + 8
+    rows = np.memmap(tmp_path / "sparse", np.int32, "w+", shape=(far + 14, row_width(1)))
+    rows[far : far + 10].view(np.float32)[:, 0] = 10 * np.arange(10)
+    index = TrackIndex([Extent(1, (1,), far, 2.0), Extent(2, (1,), 10, 2.0)])
+    # The interpreter writes back all of a tensor's storage, but follows pointers past its end.
+    store = TrackStore(torch.from_numpy(rows[:1] if backend == "triton" else rows), index, ["a"])
+    queries = Queries(np.ones((2, 1), np.int64), np.array([4.5]), np.ones(1), window_steps(3))
+    SAMPLERS[backend](store, queries, out := empty_windows(store, queries))
+    assert out["target_x"].flatten().tolist() == [35, 45, 55]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_half_precision_is_reused_only_as_itself(lookup, backend):
+    lookup.backend = backend
+    full = lookup.preprocess_batch(ask(), False)
+    half = lookup.preprocess_batch(ask(frame=50), False, out=full, dtype=torch.float16)
+    again = lookup.preprocess_batch(ask(frame=70), False, out=half, dtype=torch.float16)
+    assert again["agent_x"] is half["agent_x"]
+    assert (full["agent_x"][0, 2], again["agent_x"][0, 2]) == (100, 70)
+    with pytest.raises(DataError, match=r"Choose from: torch\.float32"):
+        lookup.preprocess_batch(ask(), False, dtype=torch.int16)
+
+
+def broken_build(store, queries, out):
+    raise OSError("no compiler")
+
+
+def swapped_roles(store, queries, out):
+    sample_torch(store, queries._replace(tracks=queries.tracks[::-1]), out)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [(broken_build, "no compiler"), (swapped_roles, "disagrees"), (lambda *_: None, "disagrees")],
+)
+def test_a_faulty_gpu_kernel_gives_way_to_torch(lookup, monkeypatch, kernel, message):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setitem(lookup_module._SAMPLERS, "triton", kernel)
+    lookup.backend = "triton"
+    with pytest.warns(RuntimeWarning, match=message):
+        batch = lookup.preprocess_batch(ask(), False)
+    assert lookup.backend == "torch"
+    assert [batch[key][0, 2] for key in ("agent_x", "agent_y", "target_y")] == [100, 1, 2]
+
+
+def test_a_gpu_kernel_is_checked_once_for_each_kind_of_batch(lookup, monkeypatch):
+    sizes = []
+
+    def kernel(store, queries, out):
+        sizes.append(len(queries.frames))
+        sample_torch(store, queries, out)
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setitem(lookup_module._SAMPLERS, "triton", kernel)
+    lookup.backend = "triton"
+    for size, dtype in [(1, torch.float32), (2, torch.float32), (3, torch.float16)]:
+        lookup.preprocess_batch(ask(size), False, dtype=dtype)
+    assert sizes == [33, 1, 2, 33, 3]
+
+
+@pytest.fixture(
+    params=[("cpu", name) for name in BACKENDS[1:]]
+    + [pytest.param(p.values, marks=p.marks) for p in ON_GPU],
+    ids="-".join,
+)
+def resident(request, videos, monkeypatch):
+    """A lookup that leaves ids on its device. On the CPU, tensors stand for ids on a GPU."""
+    device, backend = request.param
+    if device == "cpu":
+        monkeypatch.setattr(lookup_module, "_stays", lambda values, device: True)
+    return FeaturesLookup(videos, NOSE, None, device, backend=backend)
+
+
+@pytest.mark.parametrize("role", ["agent", "target"])
+def test_a_device_id_gives_its_own_track_or_nan(resident, role):
+    known = {10: [1, 2], 30: [1, 3, 4]}
+    pairs = list(itertools.product([-1, 0, 10, 11, 30, 31, 2**32 + 10], range(-1, 7)))
+    video, mouse = torch.tensor(pairs, device=resident.device).T
+    asked = ask(len(pairs), target=1) | {"video_id": video, role: mouse}
+    batch = resident.preprocess_batch(dict(asked), False)
+    good = torch.tensor([m in known.get(v, []) for v, m in pairs])
+    with pytest.raises(DataError, match=r"no video -1\..*earlier batch"):
+        resident.check_ids()
+    on_host = resident.preprocess_batch({k: v.cpu()[good].numpy() for k, v in asked.items()}, False)
+    for key in on_host.keys() - asked.keys():
+        assert torch.equal(batch[key].cpu()[good], on_host[key].cpu())
+        bad = batch[key].cpu()[~good]
+        assert (bad == 0).all() if key.endswith("_idx") else bad.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target": 3}, "10 has no mouse 3"),
+        ({"frame": np.inf}, "finite"),
+        ({"frame": np.nan}, "finite"),
+    ],
+)
+def test_a_bad_device_batch_is_named_once_by_a_later_call(resident, change, message):
+    asked = {name: value.to(resident.device) for name, value in ask(**change).items()}
+    batch = resident.preprocess_batch(dict(asked), False)
+    assert batch["agent_x"].isnan().all()
+    for column in asked.values():
+        column.zero_()  # as a loader that reuses its buffers would
+    with pytest.raises(DataError, match=message):
+        resident.preprocess_batch(ask(), False)
+    empty = {name: value[:0] for name, value in asked.items()}
+    assert resident.preprocess_batch(empty, False)["agent_x"].shape == (0, 5, 1)
+    pickle.loads(pickle.dumps(resident)).check_ids()
+    resident.check_ids()
+
+
+def test_device_ids_are_never_read_before_they_arrive(videos, monkeypatch):
+    """Reading a `meta` tensor raises, as reading a GPU's would wait."""
+    waits = []
+    arrival = SimpleNamespace(query=lambda: False, synchronize=lambda: waits.append(1))
+    monkeypatch.setattr(lookup_module, "_stays", lambda values, device: values.is_meta)
+    monkeypatch.setattr(device_ids, "_send_home", lambda verdict: (torch.tensor(True), arrival))
+    lookup = FeaturesLookup(videos, NOSE, AugmentationsConfig(), "meta")
+    for moved in (["frame"], ["agent"], list(ask())):
+        batch = ask(3) | {name: ask(3)[name].to("meta") for name in moved}
+        assert lookup.preprocess_batch(batch, True)["agent_x"].shape == (3, 5, 1)
+    assert not waits
+    lookup.check_ids()
+    assert len(waits) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("side", ["cpu", "cuda"])
+def test_a_gpu_is_not_waited_for(videos, backend, side):
+    lookup = FeaturesLookup(videos, NOSE, AugmentationsConfig(), "cuda", backend=backend)
+    asked = {name: value.to(side) for name, value in ask(9).items()}
+    lookup.preprocess_batch(dict(asked), True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        lookup.preprocess_batch(dict(asked), True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_results_join_the_batch_that_was_given(lookup):
@@ -182,7 +358,7 @@ def test_results_join_the_batch_that_was_given(lookup):
     assert batch["frame_times"].dtype == torch.float64
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("frame", "x"), [(-1e300, 0), (1e300, 199), (2**62, 199), (-(2**62), 0)])
 def test_frames_far_outside_are_clamped(lookup, backend, frame, x):
     lookup.backend = backend
@@ -252,7 +428,7 @@ def test_a_track_is_a_copy(lookup):
     assert lookup.track(30, 3)[0][9, 0].tolist() == [9, 3]
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_stretch_has_its_range_and_rate_and_is_shared(lookup, backend):
     lookup.backend = backend
     batch = lookup.preprocess_batch(ask(4000), True)
@@ -373,7 +549,7 @@ def test_memory_and_progress_are_reported(videos, capsys):
     assert not printed.out
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_only_a_batch_given_as_out_is_overwritten(lookup, backend):
     lookup.backend = backend
     first = lookup.preprocess_batch(ask(3), False)
@@ -406,7 +582,7 @@ def test_an_out_that_does_not_fit_is_not_used(lookup, change):
     assert old["agent_x"][2, 2] == 100
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_inference_mode_comes_and_goes(videos, backend):
     with torch.inference_mode():
         lookup = FeaturesLookup(videos, NOSE, None, "cpu", backend=backend)
@@ -421,8 +597,9 @@ def test_the_torch_path_keeps_to_its_device(videos):
     lookup = FeaturesLookup(videos, NOSE, AugmentationsConfig(), "meta")
     batch = lookup.preprocess_batch(ask(3), True)
     assert {value.device.type for key, value in batch.items() if key not in ask()} == {"meta"}
-    with pytest.raises(DataError, match="cannot run on meta"):
-        lookup.backend = "numba"
+    for backend in ("numba", "triton"):
+        with pytest.raises(DataError, match="cannot run on meta"):
+            lookup.backend = backend
 
 
 def test_callers_on_several_threads_get_their_own_windows(lookup, set_threads):

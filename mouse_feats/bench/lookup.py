@@ -29,6 +29,7 @@ from ..lookup.windows import WINDOW_KEYS
 
 # %% ../../nbs/11_bench/02_lookup.ipynb #63f088f5
 _Batch = dict[str, Tensor]
+_IDS = ("video_id", "agent", "target", "frame")
 
 
 def _random_walks(videos: int, frames: int, rng: np.random.Generator) -> Iterator[Recording]:
@@ -57,8 +58,12 @@ def _contenders(
         "default": lambda batch: lookup.preprocess_batch(batch, False),
         "reused": lambda batch: lookup.preprocess_batch(batch, False, out=kept),
     }
+    if lookup.device.type == "cuda":
+        ways["device_ids"] = lambda batch: lookup.preprocess_batch(
+            {name: batch[f"device_{name}"] for name in _IDS}, False, out=kept
+        )
     wanted = plain.preprocess_batch(example)
-    for name in ("torch", "default", "reused"):
+    for name in list(ways)[1:]:
         found = ways[name](dict(example))
         # The baseline's float32 times are only this good.
         if not all(torch.allclose(found[k], wanted[k], rtol=0, atol=0.05) for k in WINDOW_KEYS):
@@ -107,11 +112,13 @@ def bench_lookup(
 
     def measure(size: int) -> dict[str, Any]:
         def fresh() -> _Batch:
-            return _queries(size, videos, frames, rng)
+            batch = _queries(size, videos, frames, rng)
+            return batch | {f"device_{name}": batch[name].to(chosen) for name in _IDS}
 
         contenders = _contenders(built["plain"], built["ours"], fresh())
         return {"batch_size": size, **compared(time_in_turns(contenders, fresh, repeats, chosen))}
 
+    batches = [measure(size) for size in batch_sizes]  # first, since a backend may fall back
     return {
         "machine": describe_machine(chosen),
         "data": {"simulated": True, "videos": videos, "frames": frames, "mice": 2},
@@ -124,7 +131,7 @@ def bench_lookup(
         "store_bytes": built["ours"].nbytes,
         "repeats": repeats,
         "build": compared(building),
-        "batches": [measure(size) for size in batch_sizes],
+        "batches": batches,
     }
 
 
@@ -136,6 +143,7 @@ def format_lookup(result: Mapping[str, Any]) -> str:
         "torch": "torch path",
         "default": f"default ({result['backend']})",
         "reused": "default, with out=",
+        "device_ids": "and ids on the GPU",
         "copy": "copy of the output",
     }
     lines = [
@@ -148,12 +156,16 @@ def format_lookup(result: Mapping[str, Any]) -> str:
         f"{'batch size':18}" + "".join(f"{b['batch_size']:>21,}" for b in result["batches"]),
     ]
     for name, title in titles.items():
+        if name not in result["batches"][0]["seconds"]:
+            continue
         cells = (
             f"{1e3 * b['seconds'][name]:11.2f} ms{b['speedup'][name]:6.1f}x"
             for b in result["batches"]
         )
         lines.append(f"{title:18}" + "".join(cells))
+    over_copy = (b["seconds"]["reused"] / b["seconds"]["copy"] for b in result["batches"])
     lines += [
+        f"{'out= time / copy':18}" + "".join(f"{ratio:21.1f}" for ratio in over_copy),
         "",
         f"Building the {result['store_bytes'] / 1e6:,.0f} MB store, timed once: "
         f"{build['seconds']['default']:.2f} s, against the baseline's "

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from .rows import LANES, compiled
 from .store import TrackStore
-from .windows import WINDOW_KEYS, Queries
+from .windows import WINDOW_KEYS, Queries, empty_windows
 
 # %% ../../nbs/02_lookup/06_kernel.ipynb #74403a76
 _Floats = NDArray[np.float32]
@@ -193,6 +193,11 @@ def _share_out(work: Callable[[int, int], None], total: int) -> None:
 
 def sample_numba(store: TrackStore, queries: Queries, out: Mapping[str, Tensor]) -> None:
     "Fill `out`, from `empty_windows`, with the windows of `queries`. All are on the CPU."
+    if out["agent_x"].dtype != torch.float32:  # numba has no half precision, so torch rounds
+        sample_numba(store, queries, exact := empty_windows(store, queries))
+        for key, field in exact.items():
+            out[key].copy_(field)
+        return
     words = store.rows.numpy().reshape(-1)
     flat = tuple(out[key].numpy().reshape(-1) for key in WINDOW_KEYS)
     times = out["frame_times"].numpy().reshape(-1)

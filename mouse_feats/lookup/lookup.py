@@ -7,6 +7,10 @@ __all__ = ['Backend', 'FeaturesLookupGPU', 'FeaturesLookup']
 
 # %% ../../nbs/02_lookup/07_lookup.ipynb #1532f964
 import copy
+import functools
+import importlib.util
+import os
+import warnings
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
@@ -19,10 +23,22 @@ from ..core.devices import pick_device
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
 from ..data.dataset import Dataset, Videos, as_dataset
+from .cache import cached_store
+from .device_ids import DeviceIndex
 from .kernel import sample_numba
 from .store import TrackIndex, build_store
+from .triton_kernel import Sampler, find_fault, sample_triton
 from .vocabularies import MOUSE_FIELDS, VIDEO_FIELDS, Vocabularies
-from .windows import ROLES, Queries, empty_windows, sample_torch, window_steps
+from mouse_feats.lookup.windows import (
+    OUTPUT_DTYPES,
+    ROLES,
+    Column,
+    Queries,
+    empty_windows,
+    sample_torch,
+    upload,
+    window_steps,
+)
 
 if TYPE_CHECKING:  # configs are only read, so the lookup also runs where pydantic is absent
     from mouse_feats.lookup.config import AugmentationsConfig, FeaturesConfig
@@ -31,12 +47,23 @@ if TYPE_CHECKING:  # configs are only read, so the lookup also runs where pydant
 _COLUMNS = ("video_id", "agent", "target", "frame")
 
 
-def _column(batch: Mapping[str, Any], name: str) -> NDArray[Any]:
+def _stays(values: Tensor, device: torch.device) -> bool:
+    "Whether a column is used where it is, since fetching it would make the host wait."
+    return values.is_cuda and device.type == "cuda"
+
+
+def _column(batch: Mapping[str, Any], name: str, device: torch.device) -> Column:
     if name not in batch:
         raise DataError(f"The batch has no '{name}'. Give it {listed(_COLUMNS)}.")
     values = batch[name]
     if isinstance(values, Tensor):
-        values = values.detach().cpu()
+        values = values.detach()
+        numeric = values.dtype != torch.bool and not values.is_complex()
+        fit = numeric and values.ndim == 1 and (name == "frame" or not values.is_floating_point())
+        if fit and _stays(values, device):  # what is unfit is fetched, and explained below
+            kept: Tensor = values.to(torch.float64 if name == "frame" else torch.int64)
+            return kept
+        values = values.cpu()
         values = (values.double() if values.is_floating_point() else values).numpy()
     array = np.asarray(values)
     if array.ndim != 1:
@@ -52,8 +79,8 @@ def _column(batch: Mapping[str, Any], name: str) -> NDArray[Any]:
     return array.astype(np.int64, copy=False)
 
 
-def _columns(batch: Mapping[str, Any]) -> list[NDArray[Any]]:
-    columns = [_column(batch, name) for name in _COLUMNS]
+def _columns(batch: Mapping[str, Any], device: torch.device) -> list[Column]:
+    columns = [_column(batch, name, device) for name in _COLUMNS]
     if len(set(sizes := [len(column) for column in columns])) > 1:
         raise DataError(
             f"The batch's {listed(_COLUMNS)} have {listed(sizes)} values. Give each as many."
@@ -78,9 +105,19 @@ def _code_table(videos: Dataset, index: TrackIndex, known: Vocabularies) -> NDAr
     return np.array(codes, np.int64).T.copy()
 
 # %% ../../nbs/02_lookup/07_lookup.ipynb #c9e28b18
-Backend = Literal["numba", "torch"]
-_SAMPLERS = {"numba": sample_numba, "torch": sample_torch}
+Backend = Literal["numba", "triton", "torch"]
+_SAMPLERS: dict[str, Sampler] = {
+    "numba": sample_numba,
+    "triton": sample_triton,
+    "torch": sample_torch,
+}
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
+
+
+def _default_backend(device: torch.device) -> Backend:
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        return "triton"
+    return "numba" if device.type == "cpu" else "torch"
 
 
 class _TrainConfig(Protocol):
@@ -96,7 +133,11 @@ class FeaturesLookup:
     `videos` is a `Dataset`, or a DataFrame or list of its rows with `root` (and `split`). `device`
     is CUDA by default, where there is one. `vocabularies` are learnt from `videos` unless given.
     `seed` starts `generator`, and is torch's own seed by default. `progress` shows a bar while
-    loading, by default only on a terminal. `backend` is numba on the CPU and torch elsewhere."""
+    loading, by default only on a terminal. `backend` is numba on the CPU, triton on CUDA where
+    Triton is installed, and torch elsewhere.
+
+    `cache` names a file that keeps the tracks: it is built once, and again if its sources change.
+    On the CPU it is memory-mapped, so processes share it and it may be larger than RAM."""
 
     def __init__(
         self,
@@ -111,14 +152,17 @@ class FeaturesLookup:
         seed: int | None = None,
         progress: bool | None = None,
         backend: Backend | None = None,
+        cache: PathLike | None = None,
     ) -> None:
         self.device = pick_device(device)
-        self.backend = backend or ("numba" if self.device.type == "cpu" else "torch")
+        self.backend = backend or _default_backend(self.device)
+        self._proven: set[tuple[int, torch.dtype]] = set()  # Triton compiles a kernel for each
         self.feats_config, self.aug_config = copy.deepcopy((feats_config, aug_config))
         self.generator = torch.Generator()
         self.generator.manual_seed(torch.initial_seed() if seed is None else seed)
         dataset = as_dataset(videos, root, split)
-        self.store = build_store(dataset, feats_config.bodyparts, self.device, progress)
+        wanted = dataset, feats_config.bodyparts, self.device, progress
+        self.store = build_store(*wanted) if cache is None else cached_store(cache, *wanted)
         self._vocabularies = vocabularies or Vocabularies.learn(video.row for video in dataset)
         self._codes = _code_table(dataset, self.store.index, self._vocabularies)
 
@@ -131,8 +175,11 @@ class FeaturesLookup:
     def backend(self, name: Backend) -> None:
         if name not in _SAMPLERS:
             raise DataError(f"There is no backend '{name}'. {suggest(name, _SAMPLERS)}")
-        if name == "numba" and self.device.type != "cpu":
-            raise DataError(f"The numba backend cannot run on {self.device}. Use torch.")
+        homes = {"numba": ["cpu"], "triton": ["cuda"]}
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            homes["triton"].append("cpu")
+        if name in homes and self.device.type not in homes[name]:
+            raise DataError(f"The {name} backend cannot run on {self.device}. Use torch.")
         self._backend = name
 
     @property
@@ -159,7 +206,7 @@ class FeaturesLookup:
 
     def __getstate__(self) -> dict[str, Any]:
         # A generator pickles as a temporary tensor, which is gone before a spawned worker reads it.
-        return vars(self) | {"generator": self.generator.get_state().numpy()}
+        return vars(self) | {"generator": self.generator.get_state().numpy(), "_proven": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         generator = torch.Generator().set_state(torch.from_numpy(state["generator"].copy()))
@@ -197,8 +244,65 @@ class FeaturesLookup:
             seconds *= np.where(chance < stretch.apply_prob, factor, 1)
         return seconds
 
+    @functools.cached_property
+    def _device_index(self) -> DeviceIndex:
+        return DeviceIndex(self.store.index, self.device)
+
+    @functools.cached_property
+    def _device_codes(self) -> Tensor:
+        "The codes, and a last column for track -1, of which nothing is known."
+        return torch.tensor(np.pad(self._codes, [(0, 0), (0, 1)]), device=self.device)
+
+    def check_ids(self, wait: bool = True) -> None:
+        """Raise the `DataError` of an earlier batch whose ids were on the GPU and were wrong.
+
+        `preprocess_batch` does this without waiting; call it after the last batch, to miss none."""
+        if "_device_index" in vars(self):
+            self._device_index.check(wait)
+
+    def _queries(self, batch: Mapping[str, Any], is_train: bool) -> Queries:
+        *ids, frames = _columns(batch, self.device)
+        on_host = [column for column in ids if isinstance(column, np.ndarray)]
+        tracks: Column
+        if len(on_host) == len(ids) and isinstance(frames, np.ndarray):
+            tracks = self.store.index.find(on_host[0], np.stack(on_host[1:]))
+        else:
+            *sent, centres = upload([*ids, frames], self.device)
+            tracks, frames = self._device_index.find(torch.stack(sent), centres)
+        steps = window_steps(self.feats_config.frames_in_window)
+        queries = Queries(tracks, frames, self._seconds(len(frames), is_train), steps)
+        if self.store.time_device.type == "cpu":
+            return queries
+        return Queries(*upload(queries, self.device))
+
+    def _codes_of(self, tracks: Column) -> tuple[Tensor, ...]:
+        if isinstance(tracks, Tensor):
+            own, other = self._device_codes[:, tracks].unbind(1)
+            return tuple(torch.cat([own, other[len(VIDEO_FIELDS) :]]).unbind())
+        codes = self._codes.take(tracks[0], 1), self._codes[len(VIDEO_FIELDS) :].take(tracks[1], 1)
+        return tuple(torch.from_numpy(np.concatenate(codes)).to(self.device).unbind())
+
+    def _sampler(self, samples: int, dtype: torch.dtype) -> Sampler:
+        "The backend's function. Triton must first show that it works here, or torch takes over."
+        if self.backend == "triton" and (samples, dtype) not in self._proven:
+            if fault := find_fault(_SAMPLERS["triton"], self.store, samples, dtype):
+                message = (
+                    f"The Triton kernel {fault}, so the lookup on {self.device} uses the slower "
+                    "torch path. Pass backend='torch' to choose that without this warning."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                self.backend = "torch"
+            else:
+                self._proven.add((samples, dtype))
+        return _SAMPLERS[self.backend]
+
     def preprocess_batch(
-        self, batch: _Batch, is_train: bool, *, out: Mapping[str, Any] | None = None
+        self,
+        batch: _Batch,
+        is_train: bool,
+        *,
+        out: Mapping[str, Any] | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> _Batch:
         """Add windows to `batch`, which has `video_id`, `agent`, `target` and `frame`, each [B].
 
@@ -209,17 +313,20 @@ class FeaturesLookup:
           `{agent,target}_{strain,color,sex,age,condition}_idx` [B]: codes of `vocabularies`.
 
         `frame` may be fractional. With `is_train`, time is stretched. If `out` is an earlier batch
-        of the same shape, its windows and times are overwritten, to save allocating new ones."""
-        videos, agents, targets, frames = _columns(batch)
-        tracks = self.store.index.find(videos, np.stack([agents, targets]))
-        steps = window_steps(self.feats_config.frames_in_window)
-        queries = Queries(tracks, frames, self._seconds(len(frames), is_train), steps)
-        windows = empty_windows(self.store, queries, out)
-        _SAMPLERS[self.backend](self.store, queries, windows)
-        own, other = self._codes.take(tracks[0], 1), self._codes[len(VIDEO_FIELDS) :]
-        codes = torch.from_numpy(np.concatenate([own, other.take(tracks[1], 1)])).to(self.device)
+        of the same shape, its windows and times are overwritten, to save allocating new ones.
+        With a `dtype` of float16 or bfloat16, positions and masks are rounded to it at the end.
+
+        On CUDA only the first batch of a kind waits for the GPU. So if a column is there, a sample
+        with a wrong id or frame gets NaN windows and codes of 0, and the error comes from a later
+        call or from `check_ids`."""
+        if dtype not in OUTPUT_DTYPES:
+            raise DataError(f"Windows cannot be {dtype!r}. Choose from: {listed(OUTPUT_DTYPES)}.")
+        self.check_ids(wait=False)
+        queries = self._queries(batch, is_train)
+        windows = empty_windows(self.store, queries, out, dtype)
+        self._sampler(len(queries.steps), dtype)(self.store, queries, windows)
         batch.update(windows)
-        batch.update(zip(_CODE_KEYS, codes.unbind(), strict=True))
+        batch.update(zip(_CODE_KEYS, self._codes_of(queries.tracks), strict=True))
         return batch
 
 
