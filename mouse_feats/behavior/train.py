@@ -73,14 +73,18 @@ def _tracked(
 
 
 def _prepare(
-    videos: Dataset, config: TrainConfig, device: torch.device, progress: bool
+    videos: Dataset,
+    config: TrainConfig,
+    device: torch.device,
+    cache: PathLike | None,
+    progress: bool,
 ) -> tuple[list[VideoLabels], PairWindows]:
     "Read and check the data, and fill in the body parts and actions of `config`."
     labels, features = read_labels(videos), config.features_config
     videos = videos.subset(one.video.video_id for one in labels)
     features.bodyparts = _choose_bodyparts(videos, features.bodyparts)
     lookup = FeaturesLookup(
-        videos, features, config.aug, device, progress=None if progress else False
+        videos, features, config.aug, device, cache=cache, progress=None if progress else False
     )
     windows = PairWindows(lookup, videos)
     shown = {p for bodies in windows.bodies.values() for p in bodies.parts(features.bodyparts)}
@@ -155,6 +159,7 @@ def train(
     *,
     split: str | None = None,
     overwrite: bool = False,
+    cache: PathLike | None = None,
     device: str | torch.device | None = None,
     progress: bool = True,
     **settings: Any,
@@ -162,12 +167,15 @@ def train(
     """Train a behaviour model on `videos`, and write its run into the folder `out`.
 
     `videos` may be a dataset's folder, whose `split` is by default `train`. `config` may be a TOML
-    file, and `settings` such as `steps`, `seed` and `actions` take the place of its own.
+    file, and `settings` such as `steps`, `seed` and `actions` take the place of its own. With
+    `cache`, the tracks are kept on disk there and memory-mapped, as by `FeaturesLookup`.
     """
     config = TrainConfig.resolve(config, **settings)
     out, device = Path(out), pick_device(device)
     _refuse_finished(out, overwrite)
-    labels, windows = _prepare(open_split(videos, split, usual="train"), config, device, progress)
+    labels, windows = _prepare(
+        open_split(videos, split, usual="train"), config, device, cache, progress
+    )
     tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
     fitted, held = hold_out(labels, config.actions, config.held_out, tracks)
     proportions = windows.learn_proportions(one.video.video_id for one in fitted)

@@ -23,7 +23,7 @@ def _train(args: Namespace) -> None:
     "Learn behaviours from the labelled videos of a dataset."
     from mouse_feats.behavior.train import train
 
-    flags = given(args, "config split overwrite device actions steps seed")
+    flags = given(args, "config split overwrite cache device actions steps seed")
     print(train(args.dataset, args.out, **flags))
 
 
@@ -60,6 +60,7 @@ def add_commands(commands: Commands) -> None:
     add("dataset", metavar="DATASET", help="the folder that holds train.csv")
     add("--out", metavar="RUN", required=True, help="the folder to write the model into")
     add("--actions", metavar="a,b", type=names, help="default: all that are labelled")
+    add("--cache", metavar="PATH", help="keep the tracks on disk here, for a large corpus")
 
     example = "predict demo/run demo/data --out bouts.csv"
     add = add_command(commands, "predict", _predict, example, "device", split="test").add_argument
