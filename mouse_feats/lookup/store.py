@@ -183,14 +183,14 @@ class StoreBuilder:
         if not videos:
             raise DataError("No videos were given. Pass at least one.")
         self._videos, self._bodyparts, self._progress = videos, tuple(bodyparts), progress
-        sizes = self._each(lambda video: _measure(video, len(bodyparts)), "Measuring tracks")
+        sizes = self._each(lambda video: _measure(video, len(bodyparts)), "Measuring tracks", 8)
         self._points = {extent.video_id: points for extent, points in sizes}
         self.index = TrackIndex([extent for extent, _ in sizes])
         self.shape = store_shape(self.index, len(bodyparts))
         self.nbytes = 4 * self.shape[0] * self.shape[1]
 
-    def _each(self, work: Callable[[Video], _Result], title: str) -> list[_Result]:
-        pool = ThreadPoolExecutor(torch.get_num_threads())
+    def _each(self, work: Callable[[Video], _Result], title: str, most: int) -> list[_Result]:
+        pool = ThreadPoolExecutor(min(torch.get_num_threads(), most))
         hidden = None if self._progress is None else not self._progress
         try:
             results, total = pool.map(work, self._videos), len(self._videos)
@@ -210,8 +210,9 @@ class StoreBuilder:
         free = free_memory(torch.device("cpu"))
         if free is not None and not callable(into):
             free -= self.nbytes  # granted, but not yet touched
-        allowed = self.nbytes // 5 if free is None else min(self.nbytes // 5, free // 2)
-        budget = _Budget(max(allowed, _LEAST_BUDGET))
+        allowed = self.nbytes // 10 if free is None else min(self.nbytes // 10, free // 2)
+        budget = _Budget(allowed := max(allowed, _LEAST_BUDGET))
+        usual = _POINT_BYTES * max(int(np.median(list(self._points.values()))), 1)
 
         def read(video: Video, extent: Extent) -> tuple[str, ...]:
             points = video.points()
@@ -233,13 +234,13 @@ class StoreBuilder:
             with budget.spend(_POINT_BYTES * self._points[video.video_id] + staged):
                 return read(video, extent)
 
-        tracked = {part for parts in self._each(read_in_budget, "Loading tracks") for part in parts}
+        found = self._each(read_in_budget, "Loading tracks", max(allowed // usual, 1))
         used = int(self.index.length.sum())
         if callable(into):
             into(used, np.zeros((height - used, width), np.int32))
         else:
             into[used:] = 0
-        return tracked
+        return {part for parts in found for part in parts}
 
 # %% ../../nbs/02_lookup/04_store.ipynb #c7036bd7
 def warn_if_untracked(bodyparts: Sequence[str], tracked: set[str]) -> None:
