@@ -50,7 +50,7 @@ def frame_features(xy: _Array) -> _Array:
     flat = pd.DataFrame(xy.reshape(len(xy), -1)).interpolate(limit_direction="both").fillna(0)
     xy = flat.to_numpy("float32").reshape(xy.shape)
     i, j = np.triu_indices(xy.shape[1], 1)
-    distance = np.linalg.norm(xy[:, i] - xy[:, j], axis=-1)
+    distance: _Array = np.linalg.norm(xy[:, i] - xy[:, j], axis=-1)
     half = xy.shape[1] // 2
     body = np.median(distance[:, (i < half) == (j < half)])
     distance = np.log1p(distance / body)

@@ -7,7 +7,7 @@ __all__ = ['bench_predict', 'format_predict']
 
 # %% ../../nbs/11_bench/06_predict.ipynb #57272617
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,7 @@ def bench_predict(
         def ours(_: None) -> None:
             predict(folder, root, bouts, split="test", device=chosen, progress=False)
 
-        contenders = {
+        contenders: dict[str, Callable[[None], object]] = {
             "baseline": baseline,
             "ours": ours,
             "reading": lambda _: [video.points() for video in test],
