@@ -15,7 +15,8 @@ from torch.testing import assert_close
 
 from mouse_feats.core.errors import DataError
 from mouse_feats.training import LoopConfig, TrainPipeline, fit, masked_mean
-from mouse_feats.training.loop import _Stream
+from mouse_feats.training.checkpoints import RandomState
+from mouse_feats.training.stream import BatchStream
 
 
 class Regression(TrainPipeline):
@@ -103,7 +104,7 @@ def test_events_hold_the_means_since_the_last_log(plain, tmp_path):
         return {"f1": step / 8}
 
     result = train(Regression(), out=tmp_path, validate=validate, log_every=4, validate_every=3)
-    events = EventAccumulator(str(tmp_path)).Reload()
+    events = EventAccumulator(str(tmp_path / "events")).Reload()
     read = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
     loss, lr = plain[1]["loss"], plain[1]["lr"]
     assert read["training/loss"] == pytest.approx({4: sum(loss[:4]) / 4, 6: sum(loss[4:]) / 2})
@@ -111,6 +112,26 @@ def test_events_hold_the_means_since_the_last_log(plain, tmp_path):
     assert list(read["training/steps_per_second"]) == [4, 6]
     assert [(e.step, e.value) for e in events.Scalars("validation/f1")] == [(3, 0.375), (6, 0.75)]
     assert (result["validation/f1"], list(read["own"])) == (0.75, [3, 6])
+
+
+def test_inspection_has_its_own_rate_and_the_last_batch_of_its_step(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    seen = []
+
+    class Inspected(Regression):
+        def forward_toy(self, batch, state):
+            return {"step": state.step}, super().forward_toy(batch, state)[1]
+
+        def to_inspect(self, batch, outputs):
+            seen.append(outputs["step"])
+            assert_close(batch["x"], whole(outputs["step"])["x"][4:])
+            return self.networks.net[0], None, None
+
+    train(Inspected(), out=tmp_path, accumulate=2, log_every=1, inspect_every=4)
+    events = EventAccumulator(str(tmp_path / "events"), {"histograms": 0}).Reload()
+    assert (seen, sorted(events.Tags()["histograms"])) == ([3, 5], ["bias", "weight"])
+    assert [event.step for event in events.Histograms("weight")] == [4, 6]
 
 
 def test_validation_does_not_change_the_weights():
@@ -158,7 +179,9 @@ def test_a_stream_starts_anywhere_and_makes_no_earlier_batch():
 
     for batches in (lambda epoch: Lazy(), lambda epoch: iter(range(3))):
         for taken, expected in ((2, [2, 0]), (3, [0, 1])):
-            stream = _Stream(batches, epoch=4, taken=taken)
+            stream = BatchStream(batches, torch.device("cpu"))
+            place = {"epoch": 4, "taken": taken, "opened_with": RandomState().state_dict()}
+            stream.load_state_dict(place)
             assert ([stream.take(), stream.take()], stream.epoch) == (expected, 5)
     assert made == [2, 0, 0, 1]
 

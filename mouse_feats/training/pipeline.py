@@ -124,6 +124,12 @@ class TrainPipeline(nn.Module):
             losses = {name: value for name, value in losses.items() if name.startswith(_METRIC)}
         return outputs, losses
 
+    def to_inspect(
+        self, batch: Mapping[str, Any], outputs: dict[str, Any]
+    ) -> tuple[nn.Module, Any, Tensor | None]:
+        "The `model`, `videos` and `features` for `writer_log`, given a step's last batch."
+        return self.networks, None, None
+
     def process_entire_batch(
         self,
         batch: Mapping[str, Any],
