@@ -10,7 +10,23 @@ from typing import TYPE_CHECKING
 
 from ..core.lazy import lazy_names
 
+# Not lazy: a later import of the module `heatmap` would hide the function of that name.
+from .heatmap import heatmap as heatmap
+
 if TYPE_CHECKING:
+    from mouse_feats.training.arguments import bool_flag as bool_flag
+    from mouse_feats.training.arguments import pprint_args as pprint_args
+    from mouse_feats.training.board import writer_log as writer_log
+    from mouse_feats.training.checkpoints import load_model as load_model
+    from mouse_feats.training.checkpoints import save_model as save_model
+    from mouse_feats.training.distributed import ProcessInfo as ProcessInfo
+    from mouse_feats.training.distributed import init_distributed_mode as init_distributed_mode
+    from mouse_feats.training.distributed import is_parallel as is_parallel
+    from mouse_feats.training.distributed import on_rank_zero as on_rank_zero
+    from mouse_feats.training.distributed import process_group as process_group
+    from mouse_feats.training.distributed import reduce_metrics as reduce_metrics
+    from mouse_feats.training.distributed import setup_for_distributed as setup_for_distributed
+    from mouse_feats.training.distributed import unwrap as unwrap
     from mouse_feats.training.loop import LoopConfig as LoopConfig
     from mouse_feats.training.loop import fit as fit
     from mouse_feats.training.meters import AverageMeter as AverageMeter
@@ -25,6 +41,12 @@ __getattr__, __dir__ = lazy_names(
         "meters": "AverageMeter AverageMeterDict",
         "pipeline": "StepState TrainPipeline masked_mean",
         "loop": "LoopConfig fit",
+        "distributed": "ProcessInfo init_distributed_mode process_group setup_for_distributed "
+        "is_parallel unwrap reduce_metrics on_rank_zero",
+        "checkpoints": "save_model load_model",
+        "board": "writer_log",
+        "heatmap": "heatmap",
+        "arguments": "bool_flag pprint_args",
     },
 )
 __all__ = __dir__()

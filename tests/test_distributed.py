@@ -1,0 +1,358 @@
+"""Launchers' environments, and real processes that meet over loopback."""
+
+import builtins
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from argparse import Namespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import mouse_feats as mf
+from mouse_feats import training
+from mouse_feats.behavior.labels import UNKNOWN
+from mouse_feats.behavior.pipeline import BehaviorPipeline
+from mouse_feats.cli import main
+from mouse_feats.core.errors import DataError
+from mouse_feats.training.distributed import (
+    _address,
+    _own_device,
+    _place,
+    init_distributed_mode,
+    is_parallel,
+    process_group,
+    setup_for_distributed,
+    unwrap,
+)
+
+HOST = "127.0.0.1"
+TORCHRUN = dict(RANK="5", WORLD_SIZE="8", LOCAL_RANK="1", MASTER_ADDR=HOST, MASTER_PORT="2000")
+BATCH = dict(
+    SLURM_JOB_ID="4321",
+    SLURM_NTASKS="8",
+    SLURM_PROCID="0",
+    SLURM_LOCALID="0",
+    SLURM_JOB_NODELIST="gpu[03-05,09],x1",
+)
+SRUN = BATCH | dict(SLURM_STEP_ID="0", SLURM_PROCID="3", SLURM_LOCALID="1")
+SINGLE = ("single", 0, 1, 0)
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    for name in list(os.environ):
+        if name in TORCHRUN or name.startswith(("SLURM_", "TORCHELASTIC_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as server:
+        return server.getsockname()[1]
+
+
+def without(env, name):
+    return {key: value for key, value in env.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("env", "place"),
+    [
+        ({}, SINGLE),
+        ({"MASTER_ADDR": HOST, "MASTER_PORT": "2000", "RANK": ""}, SINGLE),
+        (BATCH, SINGLE),
+        (BATCH | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"}, SINGLE),  # salloc
+        (TORCHRUN, ("torchrun", 5, 8, 1)),
+        (SRUN | TORCHRUN, ("torchrun", 5, 8, 1)),
+        (SRUN, ("slurm", 3, 8, 1)),
+        (SRUN | {"WORLD_SIZE": "8"}, ("slurm", 3, 8, 1)),
+        (SRUN | {"SLURM_STEP_NUM_TASKS": "4"}, ("slurm", 3, 4, 1)),
+    ],
+)
+def test_the_launcher_is_recognised(env, place):
+    assert _place(env) == place
+
+
+@pytest.mark.parametrize(("env", "name"), [(env, name) for env in (TORCHRUN, SRUN) for name in env])
+def test_a_missing_or_bad_variable_is_named(env, name):
+    for broken in (without(env, name), env | {name: "[two"}):
+        if name == "MASTER_ADDR" and name in broken:
+            continue  # only the resolver can judge a host's name
+        with pytest.raises(DataError, match=rf"\b{name}\b"):
+            _address(broken, _place(broken)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("RANK", "8"), ("RANK", "-1"), ("WORLD_SIZE", "0"), ("MASTER_PORT", "70000")],
+)
+def test_a_number_out_of_range_is_named(name, value):
+    env = TORCHRUN | {name: value}
+    with pytest.raises(DataError, match=f"^{name} is '{value}'"):
+        _address(env, _place(env)[0])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("gpu[03-05,09],x1", "gpu03"),
+        ("x1,gpu[03-05]", "x1"),
+        ("gpu[7,9-11]", "gpu7"),
+        ("rack[1-2]-n[008-010].ib,z", "rack1-n008.ib"),
+        ("node-1", "node-1"),
+    ],
+)
+def test_the_first_host_is_the_steps(nodes, first):
+    assert _address(SRUN | {"SLURM_STEP_NODELIST": nodes}, "slurm") == (first, 14321)
+
+
+@given(st.integers(0, 2**32), st.integers(0, 1000))
+def test_neighbouring_jobs_and_steps_get_their_own_ports(job, step):
+    ports = {
+        _address(SRUN | {"SLURM_JOB_ID": str(j), "SLURM_STEP_ID": str(s)}, "slurm")[1]
+        for j, s in [(job, step), (job + 1, step), (job, step + 1)]
+    }
+    assert len(ports) == 3
+    assert all(1024 < port < 32768 for port in ports)
+
+
+def test_a_given_address_wins():
+    assert _address(SRUN | {"MASTER_ADDR": HOST, "MASTER_PORT": "77"}, "slurm") == (HOST, 77)
+    assert _address(TORCHRUN, "torchrun", "tcp://localhost:99") == ("localhost", 99)
+    assert _address(TORCHRUN, "torchrun", "env://") == (HOST, 2000)
+    for url in ("localhost:99", "tcp://localhost", "tcp://localhost:x"):
+        with pytest.raises(DataError, match="dist_url"):
+            _address(TORCHRUN, "torchrun", url)
+
+
+def test_the_device_follows_the_local_rank(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert str(_own_device(None, "torchrun", 2)) == str(_own_device("cuda", "slurm", 2)) == "cuda:2"
+    assert str(_own_device("cpu", "torchrun", 2)) == "cpu"
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert str(_own_device(None, "slurm", 2)) == "cuda:0"
+    with pytest.raises(DataError, match="Local rank 2 has no GPU"):
+        _own_device(None, "torchrun", 2)
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "file"])
+def test_joining_twice_and_leaving_a_borrowed_group(monkeypatch, tmp_path, scheme):
+    for name, value in dict(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0").items():
+        monkeypatch.setenv(name, value)
+    url = f"tcp://{HOST}:{free_port()}" if scheme == "tcp" else (tmp_path / "meet").as_uri()
+    args = Namespace(dist_url=url)
+    info = init_distributed_mode(args, device="cpu")
+    try:
+        assert (args.rank, args.world_size, args.gpu, dist.get_backend()) == (0, 1, 0, "gloo")
+        with process_group() as again:
+            assert again == info == init_distributed_mode(args)
+        assert dist.is_initialized()
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_peer_that_never_comes_is_given_up_on(monkeypatch):
+    alone = dict(RANK="0", LOCAL_RANK="0", MASTER_PORT=str(free_port()))
+    for name, value in (TORCHRUN | alone).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(DataError, match="Rank 0 of 8 could not meet"):
+        init_distributed_mode(device="cpu", timeout=0.3)
+    assert not dist.is_initialized()
+
+
+def test_silence_does_not_stack(capsys):
+    original = builtins.print
+    setup_for_distributed(False)
+    print("lost")
+    restore = setup_for_distributed(True)
+    print("heard", force=True)
+    restore()
+    assert builtins.print is original
+    assert capsys.readouterr().out == "heard\n"
+
+
+def test_unwrapping_at_any_nesting():
+    bare = nn.ModuleDict({"module": nn.Linear(1, 1)})
+    compiled = torch.compile(bare, backend="eager")
+    nested = torch.compile(nn.DataParallel(compiled), backend="eager")
+    assert all(unwrap(model) is bare for model in (bare, compiled, nested))
+    assert [is_parallel(model) for model in (bare, compiled, nested)] == [False, False, True]
+
+
+def test_every_name_of_the_layer_stays_callable():
+    for _ in range(2):  # importing a submodule must not hide a function of the same name
+        assert all(callable(getattr(training, name)) for name in training.__all__)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start Python with some arguments and variables; whatever still runs at the end is stopped."""
+    started = []
+
+    def start(*arguments, **env):
+        log = tmp_path / f"process{len(started)}"
+        with open(f"{log}.out", "w") as out, open(f"{log}.err", "w") as err:
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in env.items()},
+                stdout=out,
+                stderr=err,
+            )
+        process.out, process.err = log.with_suffix(".out"), log.with_suffix(".err")
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.terminate()  # torchrun passes this on to its workers
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(40)
+        process.kill()
+
+
+def succeed(*processes):
+    for process in processes:
+        assert process.wait(300) == 0, process.err.read_text()
+    return [process.out.read_text() for process in processes]
+
+
+def srun(start, *arguments):
+    step = dict(SLURM_JOB_ID=4321, SLURM_STEP_ID=0, SLURM_STEP_NUM_TASKS=2)
+    step |= dict(SLURM_STEP_NODELIST="127.0.0.[1-2]", SLURM_LOCALID=0)
+    while True:  # a job id whose port is free
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server((HOST, 10_000 + step["SLURM_JOB_ID"])),
+        ):
+            break
+        step["SLURM_JOB_ID"] += 1
+    return [start(*arguments, **step, SLURM_PROCID=rank) for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The arguments of a tiny simulated training, and the weights that one process reaches."""
+    folder = tmp_path_factory.mktemp("job")
+    mf.simulate_dataset(folder / "data", videos_per_lab=2, test_videos_per_lab=1, seconds=20)
+    (folder / "tiny.toml").write_text(
+        "batch_size = 4\n[model]\nwidth = 8\ndepth = 2\ndropout = 0\n"
+    )
+    arguments = ["train", str(folder / "data"), "--config", str(folder / "tiny.toml")]
+    arguments += ["--device", "cpu", "--steps", "6"]
+    halves, whole = [], BehaviorPipeline.process_entire_batch
+
+    def counting(self, batch, *rest):
+        halves.append([int((half != UNKNOWN).sum()) for half in batch["labels"].chunk(2)])
+        return whole(self, batch, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BehaviorPipeline, "process_entire_batch", counting)
+        assert main([*arguments, "--out", str(folder / "one")]) == 0
+    assert any(first != second for first, second in halves), "the ranks' masks must be unequal"
+    return ["-m", "mouse_feats", *arguments], folder / "one"
+
+
+def assert_same_run(found, expected):
+    names = [
+        sorted(path.name.split(".tfevents")[0] for path in run.rglob("*"))
+        for run in (found, expected)
+    ]
+    assert names[0] == names[1]
+    weights = [mf.load_run(run).network.state_dict() for run in (found, expected)]
+    torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
+
+
+LAUNCH = ["-m", "torch.distributed.run", "--local-addr", HOST]  # what the `torchrun` script runs
+
+
+def test_two_processes_reach_the_weights_of_one(job, start, tmp_path):
+    command, one = job
+    run = tmp_path / "run"
+    (said,) = succeed(start(*LAUNCH, "--standalone", "--nproc-per-node", 2, *command, "--out", run))
+    assert said.count("threshold") == 1
+    assert_same_run(run, one)
+
+
+@pytest.mark.slow
+def test_two_launchers_as_two_nodes(job, start, tmp_path):
+    command, one = job
+    meet = [*LAUNCH, "--nnodes", 2, "--master-addr", HOST, "--master-port", free_port()]
+    nodes = [start(*meet, "--node-rank", n, *command, "--out", tmp_path / "run") for n in range(2)]
+    first, second = succeed(*nodes)
+    assert "threshold" in first
+    assert not second
+    assert_same_run(tmp_path / "run", one)
+
+
+@pytest.mark.slow
+def test_slurms_variables(job, start, tmp_path):
+    command, one = job
+    tasks = srun(start, *command, "--out", tmp_path / "run")
+    first, second = succeed(*tasks)
+    assert "threshold" in first
+    assert not second
+    assert not tasks[1].err.read_text()
+    assert_same_run(tmp_path / "run", one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_rank_ends_the_job(job, start, tmp_path, victim):
+    # No launcher watches these two, so the survivor has to notice by itself.
+    tasks = srun(start, *job[0], "--steps", 10**6, "--out", tmp_path / "run")
+    deadline = time.monotonic() + 300
+    while not any(path.stat().st_size > 200 for path in tmp_path.rglob("events.out.*")):
+        assert time.monotonic() < deadline
+        assert all(task.poll() is None for task in tasks)
+        time.sleep(0.2)
+    tasks[victim].kill()
+    survivor = tasks[1 - victim]
+    assert survivor.wait(60) == 1
+    said = survivor.err.read_text()
+    assert f"error: Rank {1 - victim} of 2 lost contact" in said
+    assert "Traceback" not in said
+    assert not (tmp_path / "run" / "run.json").exists()
+
+
+TOGETHER = """
+import pytest, torch
+from mouse_feats.core.errors import DataError
+from mouse_feats.training import *
+
+def fail(error):
+    raise error
+
+for _ in range(2):
+    with process_group("cpu", timeout=120) as info:
+        rank = info.rank
+        assert on_rank_zero(lambda: [rank, "x"]) == [0, "x"]
+        with pytest.raises(DataError, match="^full$"):
+            on_rank_zero(lambda: fail(DataError("full")))
+        with pytest.raises(DataError if rank else KeyError, match="lost"):
+            on_rank_zero(lambda: fail(KeyError("lost")))
+        own = [{"a": torch.tensor(1.0)}, {"b": 7, "a": 5}][rank]
+        assert reduce_metrics(own, weight=[3, 1][rank]) == {"a": 2, "b": 7}
+        assert [reduce_metrics(own, op)["a"] for op in ("sum", "min", "max")] == [6, 1, 5]
+        assert reduce_metrics({"a": [4, float("nan")][rank]}, weight=1 - rank) == {"a": 4}
+        bare = torch.nn.Linear(1, 1)
+        assert unwrap(torch.nn.parallel.DistributedDataParallel(bare)) is bare
+        pprint_args({"rank": rank})
+    assert not torch.distributed.is_initialized()
+with pytest.raises(RuntimeError, match="a bug"), process_group("cpu", timeout=120):
+    torch.distributed.barrier()
+    raise RuntimeError("a bug")
+"""
+
+
+@pytest.mark.slow
+def test_ranks_share_results_errors_and_metrics_in_one_group_after_another(start):
+    assert succeed(*srun(start, "-c", TOGETHER)) == ["rank  0\n" * 2, ""]
