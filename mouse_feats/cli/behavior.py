@@ -22,9 +22,13 @@ def _demo(args: Namespace) -> None:
 def _train(args: Namespace) -> None:
     "Learn behaviours from the labelled videos of a dataset."
     from mouse_feats.behavior.train import train
+    from mouse_feats.training.distributed import process_group
 
-    flags = given(args, "config split overwrite cache device actions steps seed")
-    print(train(args.dataset, args.out, **flags))
+    with process_group(args.device) as group:
+        flags = given(args, "config split resume overwrite cache device actions steps seed")
+        run = train(args.dataset, args.out, **flags)
+    if not group.rank:
+        print(run)
 
 
 def _predict(args: Namespace) -> None:
@@ -55,7 +59,7 @@ def add_commands(commands: Commands) -> None:
     add = add_command(commands, "demo", _demo, "demo --out demo", "steps device").add_argument
     add("--out", metavar="DIR", default="demo", help="a new folder, or an earlier demo's")
 
-    example, flags = "train demo/data --out my_run", "steps seed config device overwrite"
+    example, flags = "train demo/data --out my_run", "steps seed config device resume overwrite"
     add = add_command(commands, "train", _train, example, flags, split="train").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv")
     add("--out", metavar="RUN", required=True, help="the folder to write the model into")

@@ -17,7 +17,8 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _FLAGS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "D", "help": "cpu, cuda, cuda:N or mps (default: cuda if there is one)"},
     "json": {"action": "store_true", "help": "print the result as JSON"},
-    "overwrite": {"action": "store_true", "help": "replace a finished result in --out"},
+    "overwrite": {"action": "store_true", "help": "replace what --out holds"},
+    "resume": {"action": "store_true", "help": "go on from the checkpoint in --out, if any"},
     "seed": {"type": int, "metavar": "N", "help": "the same seed gives the same result"},
     "steps": {"type": int, "metavar": "N", "help": "how many optimiser steps to take"},
     "config": {"metavar": "F.toml", "help": "further settings, which the flags override"},
