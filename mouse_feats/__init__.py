@@ -36,6 +36,15 @@ if TYPE_CHECKING:
     from mouse_feats.training import AverageMeter as AverageMeter
     from mouse_feats.training import AverageMeterDict as AverageMeterDict
     from mouse_feats.training import TrainPipeline as TrainPipeline
+    from mouse_feats.training import bool_flag as bool_flag
+    from mouse_feats.training import heatmap as heatmap
+    from mouse_feats.training import init_distributed_mode as init_distributed_mode
+    from mouse_feats.training import is_parallel as is_parallel
+    from mouse_feats.training import load_model as load_model
+    from mouse_feats.training import pprint_args as pprint_args
+    from mouse_feats.training import save_model as save_model
+    from mouse_feats.training import setup_for_distributed as setup_for_distributed
+    from mouse_feats.training import writer_log as writer_log
 
 __getattr__, __dir__ = lazy_names(
     "mouse_feats",
@@ -54,7 +63,11 @@ __getattr__, __dir__ = lazy_names(
         "behavior.scores": "score",
         "behavior.kaggle": "mabe_score",
         "behavior.ethogram": "plot_ethogram",
-        "training": "AverageMeter AverageMeterDict TrainPipeline",
+        "training": (
+            "AverageMeter AverageMeterDict TrainPipeline bool_flag heatmap "
+            "init_distributed_mode is_parallel load_model pprint_args save_model "
+            "setup_for_distributed writer_log"
+        ),
         "demo": "run_demo",
     },
 )

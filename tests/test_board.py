@@ -39,7 +39,7 @@ from mouse_feats.core.errors import DataError
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.lookup.pairs import PairWindows
 from mouse_feats.training.board import log_settings, writer_log
-from mouse_feats.training.heatmap import heatmap
+from mouse_feats.training.pictures import heatmap
 from mouse_feats.training.meters import AverageMeterDict
 
 

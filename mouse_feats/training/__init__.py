@@ -10,9 +10,6 @@ from typing import TYPE_CHECKING
 
 from ..core.lazy import lazy_names
 
-# Not lazy: a later import of the module `heatmap` would hide the function of that name.
-from .heatmap import heatmap as heatmap
-
 if TYPE_CHECKING:
     from mouse_feats.training.arguments import bool_flag as bool_flag
     from mouse_feats.training.arguments import pprint_args as pprint_args
@@ -31,6 +28,7 @@ if TYPE_CHECKING:
     from mouse_feats.training.loop import fit as fit
     from mouse_feats.training.meters import AverageMeter as AverageMeter
     from mouse_feats.training.meters import AverageMeterDict as AverageMeterDict
+    from mouse_feats.training.pictures import heatmap as heatmap
     from mouse_feats.training.pipeline import StepState as StepState
     from mouse_feats.training.pipeline import TrainPipeline as TrainPipeline
     from mouse_feats.training.pipeline import masked_mean as masked_mean
@@ -45,7 +43,7 @@ __getattr__, __dir__ = lazy_names(
         "is_parallel unwrap reduce_metrics on_rank_zero",
         "checkpoints": "save_model load_model",
         "board": "writer_log",
-        "heatmap": "heatmap",
+        "pictures": "heatmap",
         "arguments": "bool_flag pprint_args",
     },
 )
