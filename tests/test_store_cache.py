@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from mouse_feats.bench.store import bench_store, format_store
 from mouse_feats.core.errors import DataError, DataWarning
+from mouse_feats.core.memory import free_host_memory
 from mouse_feats.data.dataset import as_dataset
 from mouse_feats.data.tracks import Tracks, write_tracks
 from mouse_feats.data.video import Video
@@ -84,7 +85,7 @@ def test_reopening_decodes_nothing_and_needs_no_lock_or_memory(videos, path, mon
     wanted = ask(lookup(videos))
     monkeypatch.setattr(cache, "StoreBuilder", None)
     monkeypatch.setattr(cache, "_turn_to_build", None)
-    monkeypatch.setattr(room, "_free_on_host", lambda: 10)
+    monkeypatch.setattr(room, "free_host_memory", lambda: 10)
     rows = [{**v.row, "genotype": "wt", "behaviors_labeled": None} for v in videos]
     assert torch.equal(ask(lookup(as_dataset(rows, videos[0].root, "train"), path)), wanted)
 
@@ -204,7 +205,7 @@ def test_ranks_and_their_workers_share_one_build(videos, tmp_path):
 
 def test_what_will_not_fit_is_refused_before_any_track_is_read(videos, tmp_path, monkeypatch):
     monkeypatch.setattr(Video, "points", None)
-    monkeypatch.setattr(room, "_free_on_host", lambda: 2000)
+    monkeypatch.setattr(room, "free_host_memory", lambda: 2000)
     with pytest.raises(DataError, match=r"needs 23.81 kB, and cpu has 2.00 kB free.*cache=PATH"):
         lookup(videos)  # 2 x 371 rows and 2 spare, of 32 bytes
     monkeypatch.setattr(cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=3000))
@@ -231,7 +232,7 @@ def test_free_memory_heeds_a_version_1_cgroup(tmp_path, limit, free):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert room._free_on_host(tmp_path) == free
+    assert free_host_memory(tmp_path) == free
 
 
 def test_many_threads_decode_only_what_the_budget_allows(tmp_path, monkeypatch):

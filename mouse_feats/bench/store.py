@@ -26,11 +26,12 @@ from .lookup import _queries, _random_walks
 from .timing import describe_machine, time_in_turns
 from ..core.devices import pick_device
 from ..core.errors import DataError
+from ..core.memory import format_bytes
 from ..data.dataset import as_dataset, load_dataset
 from ..data.writer import write_dataset
 from ..lookup import DEFAULT_BODYPARTS, DEFAULT_SAMPLES, DEFAULT_SECONDS
 from ..lookup.lookup import FeaturesLookup
-from ..lookup.room import check_room, format_bytes
+from ..lookup.room import check_room
 from ..lookup.rows import row_width
 
 # %% ../../nbs/11_bench/03_store.ipynb #c4c00e9a

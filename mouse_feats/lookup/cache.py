@@ -27,8 +27,9 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, atomic_file, check_stamp
+from ..core.memory import format_bytes
 from ..data.video import Video
-from .room import check_room, format_bytes, free_memory
+from .room import check_room, free_memory
 from mouse_feats.lookup.store import (
     Extent,
     StoreBuilder,
