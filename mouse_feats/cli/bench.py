@@ -29,6 +29,14 @@ def _predict(args: Namespace) -> None:
     show(args, result, format_predict(result))
 
 
+def _video(args: Namespace) -> None:
+    "Time the video reader beside OpenCV and an FFmpeg pipe."
+    from mouse_feats.bench.video import bench_video, format_video
+
+    result = bench_video(args.videos, repeats=args.repeats)
+    show(args, result, format_video(result))
+
+
 def add_commands(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="Measure speed beside a baseline.")
     parts = bench.add_subparsers(metavar="PART", required=True)
@@ -37,3 +45,6 @@ def add_commands(commands: Commands) -> None:
     add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument
     add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
     add("--run", metavar="RUN", help="our model, if one is trained already")
+    add = add_command(parts, "video", _video, "bench video videos/*.mp4", "json").add_argument
+    add("videos", metavar="VIDEOS", nargs="*", help="video files (default: a simulated one)")
+    add("--repeats", metavar="N", type=int, default=1, help="take the median of N runs")
