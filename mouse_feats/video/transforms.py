@@ -243,4 +243,4 @@ def repeat_tensor(
             for copy in range(1, count)
             for segment in segments
         ]
-    return repeated, count
+    return cast(_Array, repeated), count

@@ -1,0 +1,344 @@
+"""Transforms, folders of frames, stored features and video writing."""
+
+import base64
+import io
+import itertools
+import re
+import subprocess
+import sys
+from fractions import Fraction
+
+import av
+import h5py
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image, ImageSequence
+
+from mouse_feats import video
+from mouse_feats.core.errors import DataError
+from mouse_feats.video import transforms
+from mouse_feats.video.transforms import pick_frames
+
+quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+kinds = pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+GENERATORS = [np.random.default_rng, np.random.RandomState, torch.Generator().manual_seed]
+AWKWARD = ["a b [1]", "мышь 鼠", "-i", "100%d"] + ["pipe:1"] * (sys.platform != "win32")
+
+
+def noise(*shape):
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+
+def images(folder, names, size=(6, 8)):
+    "Image n of `names` is a flat grey of 10 n."
+    folder.mkdir(exist_ok=True)
+    for n, name in enumerate(names):
+        Image.fromarray(np.full(size, 10 * n, np.uint8)).save(folder / name)
+    return folder
+
+
+def numbers(frames):
+    return [round(frame.mean() / 10) for frame in frames]
+
+
+def decoded(path):
+    with av.open(io.BytesIO(path.read_bytes())) as file:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+
+
+def test_every_name_loads_without_torch_numba_or_tensorboard():
+    code = (
+        "import sys, mouse_feats.video as v\n"
+        "assert all([callable(getattr(v, name)) for name in 2 * v.__all__])\n"
+        "assert not {'torch', 'numba', 'tensorboard'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+@kinds
+@pytest.mark.parametrize("seeded", GENERATORS)
+def test_random_crops_reach_every_position_and_follow_their_generator(kind, seeded):
+    clip = kind(np.arange(4 * 4 * 5).reshape(4, 4, 5, 1))
+
+    def corners(crop, size):
+        generator = seeded(1)
+        return [int(crop(clip, size, generator)[0, 0, 0, 0]) for _ in range(80)]
+
+    assert set(corners(video.random_crop, 3)) == {0, 1, 2, 5, 6, 7}
+    assert set(corners(video.random_temporal_crop, 2)) == {0, 20, 40}
+    assert corners(video.random_crop, 3) == corners(video.random_crop, 3)
+    cut = video.random_crop(clip, (2, 3))
+    assert type(cut) is type(clip)
+    assert_array_equal(cut - cut[0, 0, 0, 0], clip[:, :2, :3])
+    assert video.random_temporal_crop(clip, 6)[:, 0, 0, 0].tolist() == [0, 20, 40, 60, 0, 20]
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("before", "after"), [((), ()), ((), (3,)), ((2,), (1,)), ((2,), (3,)), ((0,), (3,))]
+)
+def test_frames_and_clips_keep_their_other_axes(kind, before, after):
+    frames = kind(noise(*before, 10, 15, *after))
+    for change, size, sides in [
+        (video.resize_frame, 4, (4, 6)),
+        (video.resize_frame, [20, 7], (20, 7)),
+        (video.center_crop, 4, (4, 4)),
+    ]:
+        out = change(frames, size)
+        assert (out.shape, out.dtype) == ((*before, *sides, *after), frames.dtype)
+
+
+@pytest.mark.parametrize("size", [5, 13, (40, 9)])
+@pytest.mark.parametrize(("dtype", "slack"), [(np.uint8, 1), (np.int16, 1), (np.float64, 1e-3)])
+def test_pillow_and_torch_resize_alike(size, dtype, slack):
+    clip = noise(2, 21, 30, 3).astype(dtype)
+    ours, theirs = video.resize_frame(clip, size), video.resize_frame(torch.tensor(clip), size)
+    assert_allclose(ours.astype(float), theirs.double(), atol=slack)
+
+
+@pytest.mark.parametrize("change", ["center_crop", "random_crop", "resize_frame"])
+def test_bad_sizes_and_layouts_are_refused(change):
+    sizes = [0, -1, 2.5, "8", (1, 2, 3), True] + [7, (6, 9)] * change.endswith("crop")
+    for size in sizes:
+        with pytest.raises(DataError):
+            getattr(video, change)(noise(6, 8, 3), size)
+    with pytest.raises(DataError, match="channels last"):
+        getattr(video, change)(noise(2, 3, 6, 8), 2)
+
+
+@quick
+@given(
+    st.integers(0, 6),
+    st.integers(-1, 12),
+    st.none() | st.integers(-1, 20),
+    st.none() | st.integers(1, 9),
+    st.integers(1, 3),
+)
+def test_picked_frames_are_those_of_a_repeated_list(length, start, end, window, repeats):
+    whole = list(range(length)) * repeats
+    if not 0 <= start < (len(whole) if end is None else end) <= len(whole):
+        with pytest.raises(DataError):
+            pick_frames(length, start, end, window, repeats)
+        return
+    part = whole[start:end]
+    count = window or len(part)
+    runs = [part[at : at + count] for at in range(len(part) - count + 1)]
+    picked = pick_frames(length, start, end, window, repeats, np.random.default_rng(0))
+    assert picked.tolist() in (runs or [(part * count)[:count]])
+
+
+@kinds
+@quick
+@given(min_size=st.integers(0, 30), axis=st.sampled_from([0, 1, -1]))
+def test_repeating_equals_doubling_by_hand(kind, min_size, axis):
+    matrix = doubled = noise(3, 4)
+    segments, expected = [[0, 1, 2, 3]], [[0, 1, 2, 3]]
+    while (length := doubled.shape[axis]) <= min_size:
+        q, r = (length, 0) if axis == 0 else (0, length)
+        expected += [[a + q, b + r, c + q, d + r] for a, b, c, d in expected]
+        doubled = np.concatenate([doubled, doubled], axis)
+    out, count = video.repeat_tensor(kind(matrix), None, min_size, axis, segments)
+    assert_array_equal(out, doubled)
+    assert (count, segments) == (doubled.size // matrix.size, expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"repeat_times": 0}, {"min_size": 3, "axis": 1}, {"min_size": 3, "axis": 2}],
+)
+def test_impossible_repeats_are_refused(options):
+    with pytest.raises(DataError):
+        video.repeat_tensor(np.zeros((2, 0)), **options)
+
+
+def test_requests_larger_than_memory_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(transforms, "free_host_memory", lambda: 10**8)
+    folder = images(tmp_path, ["0.png"])
+    file = video.save_features(tmp_path / "f.h5", {"a": np.zeros((2, 1000))})
+    for request in [
+        lambda: video.load_frames(folder, window=1000),
+        lambda: video.load_frames(folder, repeat_times=10**15),
+        lambda: video.load_features(file, "a", repeat_times=10**4),
+        lambda: video.resize_frame(noise(2, 2, 3), 10**4),
+        lambda: video.repeat_tensor(noise(100), 10**7),
+    ]:
+        with pytest.raises(DataError, match="0 MB is free"):
+            request()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("pattern", ["{}.png", "{:06}.jpg", "cam2_{:02}.JPEG"])
+def test_numbered_images_load_in_order_among_other_files(tmp_path, pattern, first):
+    folder = images(tmp_path / "[v] 1", [pattern.format(n + first) for n in range(12)])
+    for other in ["notes.txt", "3.json", "cover.jpg", "preview2.png", "._1.png", "._2.png"]:
+        (folder / other).write_text("no")
+    assert video.get_video_length("[v] 1", tmp_path) == 12
+    frames = video.load_frames(video_dir=folder)
+    assert (frames.shape, frames.dtype) == ((12, 256, 341, 3), np.uint8)
+    assert numbers(frames) == list(range(12))
+    assert numbers(video.load_frames(folder, start=10, window=5, resize=4)) == [10, 11, 10, 11, 10]
+
+
+@pytest.mark.parametrize(("start", "end", "window"), [(0, None, None), (2, 7, 12), (1, 3, 5)])
+def test_repeated_and_looped_images_are_those_picked(tmp_path, start, end, window):
+    folder = images(tmp_path, ["0.png", "1.png", "2.png"])
+    frames = video.load_frames(folder, None, start, end, window, 3, resize=None)
+    expected = itertools.islice(itertools.cycle(([0, 1, 2] * 3)[start:end]), window or 9)
+    assert numbers(frames) == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("0.png 1.png 3.png", "missing image 2"),
+        ("2.png 3.png", "missing image 1"),
+        ("1.png 01.jpg 2.png", "image 1 twice"),
+        ("a1.png a2.png b1.png b2.png", "mixes series"),
+        ("cover.png", "no numbered"),
+    ],
+)
+def test_a_broken_series_is_refused(tmp_path, names, message):
+    images(tmp_path, names.split())
+    for read in (video.get_video_length, lambda folder: video.load_frames(folder, end=1)):
+        with pytest.raises(DataError, match=message):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_a_damaged_or_foreign_image_is_named_and_read_only_if_asked_for(tmp_path, suffix):
+    path = images(tmp_path, [f"0.{suffix}"]) / f"1.{suffix}"
+    Image.fromarray(noise(64, 64, 3)).save(path)
+    whole = path.read_bytes()
+    for content, message in [(whole, "is 64 x 64"), (whole[:-500], "cannot"), (b"", "cannot")]:
+        path.write_bytes(content)
+        with pytest.raises(DataError, match=f"1.{suffix} {message}"):
+            video.load_frames(tmp_path)
+        assert len(video.load_frames(tmp_path, end=1)) == 1
+
+
+def test_sixteen_bit_images_are_scaled_not_clipped(tmp_path):
+    Image.fromarray(np.array([[0, 0x4000, 0xFFFF]], np.uint16)).save(tmp_path / "0.png")
+    assert video.load_frames(tmp_path, resize=None)[0, 0, :, 1].tolist() == [0, 64, 255]
+
+
+def test_length_of_a_file_or_of_its_folder(tmp_path):
+    path = video.write_video(noise(5, 16, 16, 3), images(tmp_path, ["1.png"]) / "video.mp4", 10)
+    assert video.get_video_length(path) == video.get_video_length(tmp_path) == 5
+    with pytest.raises(DataError, match="absent"):
+        video.get_video_length("absent", tmp_path)
+
+
+def test_feature_slices_equal_slices_of_the_repeated_array(tmp_path):
+    rows = noise(4, 2, 3).astype(np.float16)
+    pairs = iter([(7, torch.tensor(rows)), ("лаб/a b", rows[:, 0, 0])])
+    path = video.save_features(tmp_path / "f.h5", pairs)
+    with h5py.File(path) as file:
+        for start, end in itertools.combinations(range(13), 2):
+            out = video.load_features(file, 7, start, end, repeat_times=3)
+            assert_array_equal(out, np.concatenate([rows] * 3)[start:end], strict=True)
+    with path.open("rb") as binary:
+        assert_array_equal(video.load_features(binary, "лаб/a b"), rows[:, 0, 0])
+    with pytest.raises(DataError, match="closed"):
+        video.load_features(file, 7)
+
+
+def test_plain_hdf5_opens_and_only_the_slice_is_read(tmp_path):
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        file.create_dataset("a", (10**12, 4), ">f4", chunks=(8, 4), compression="gzip")[5] = 3
+        file["alias"] = h5py.SoftLink("/a")
+    out = video.load_features(tmp_path / "f.h5", "alias", 4, 6)
+    assert torch.from_numpy(out).tolist() == [[0] * 4, [3] * 4]
+
+
+def test_only_numbers_inside_the_file_are_read(tmp_path):
+    other = str(video.save_features(tmp_path / "other.h5", {"a": np.ones(4)}))
+    layout = h5py.VirtualLayout((4,), "f8")
+    layout[:] = h5py.VirtualSource(other, "a", (4,))
+    with h5py.File(path := tmp_path / "f.h5", "w") as file:
+        file["link"], file["group"] = h5py.ExternalLink(other, "a"), h5py.ExternalLink(other, "/")
+        file["soft"], file["loop"] = h5py.SoftLink("/group/a"), h5py.SoftLink("/loop")
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("raw", (4,), "u1", external=[(other, 0, 4)])
+        file["text"], file["scalar"] = ["a", "b"], 1.0
+    for message, names in {
+        "another file": "link group/a soft virtual raw",
+        "not an array": "text scalar /",
+        "not in the file": "loop absent text/a",
+    }.items():
+        for name in names.split():
+            with pytest.raises(DataError, match=message):
+                video.load_features(path, name)
+
+
+def test_newer_damaged_and_missing_feature_files_are_refused(tmp_path):
+    path = video.save_features(tmp_path / "f.h5", {"a": noise(100, 100)})
+    whole = path.read_bytes()
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] += 1
+    with pytest.raises(DataError, match="Upgrade"):
+        video.load_features(path, "a")
+    for name, content in {"empty": b"", "text": b"a,b", "cut": whole[:-10]}.items():
+        (tmp_path / name).write_bytes(content)
+    for name in ["empty", "text", "cut", "absent", ""]:
+        with pytest.raises(DataError, match="cannot be read as HDF5"):
+            video.load_features(tmp_path / name, "a")
+
+
+@pytest.mark.parametrize("bad", [("a", [2]), ("a/b", [2]), ("", [2]), ("b", ["x"]), ("b", 1)])
+def test_a_failed_save_leaves_the_old_features(tmp_path, bad):
+    path = video.save_features(tmp_path / "f.h5", {"old": [5]})
+    with pytest.raises(DataError):
+        video.save_features(path, [("a", [1]), bad])
+    assert list(tmp_path.iterdir()) == [path]
+    assert video.load_features(path, "old").tolist() == [5]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (33, 47), (720, 1280)])
+def test_mp4_is_what_browsers_play_and_keeps_its_colours(tmp_path, size):
+    colours = np.array([[200, 30, 30], [30, 200, 30], [30, 30, 200]], np.uint8)
+    frames = (np.broadcast_to(colour, (*size, 3)) for colour in colours)
+    path = video.write_video(frames, tmp_path / "a.mp4", 29.97)
+    assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
+    with av.open(path) as file:
+        stream = file.streams.video[0]
+        assert (stream.codec_context.name, stream.format.name) == ("h264", "yuv420p")
+        assert (stream.height, stream.width) == tuple(side + side % 2 for side in size)
+        assert stream.average_rate == Fraction(2997, 100)
+    assert_allclose(decoded(path)[:, -1, -1].astype(int), colours, atol=4)
+
+
+@pytest.mark.parametrize("fps", [1, 10, 30])
+def test_gif_keeps_every_grey_and_its_duration(tmp_path, fps):
+    frames = noise(6, 15, 21)
+    shown = video.animate(torch.tensor(frames / 255, requires_grad=True), fps, tmp_path / "a.gif")
+    with Image.open(shown.path) as gif:
+        read = [(np.array(f.convert("L")), f.info["duration"]) for f in ImageSequence.Iterator(gif)]
+        assert gif.info["loop"] == 0
+    assert_array_equal([frame for frame, _ in read], frames)
+    assert sum(ms for _, ms in read) == pytest.approx(6000 / fps, abs=10)
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".mp4"])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_names_are_literal_and_the_clip_is_inline(tmp_path, monkeypatch, name, suffix):
+    monkeypatch.chdir(tmp_path)
+    html = video.animate(noise(3, 8, 8, 3), 5, name + suffix)._repr_html_()
+    (path,) = tmp_path.iterdir()
+    assert (path.name, len(decoded(path))) == (name + suffix, 3)
+    assert base64.b64decode(re.search('base64,(.*?)"', html)[1]) == path.read_bytes()
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".mp4"])
+def test_a_failed_encoding_leaves_the_old_file(tmp_path, suffix):
+    (path := tmp_path / f"a{suffix}").write_text("old")
+    good = noise(8, 8, 3)
+    bad = [good[:4], good * 1.0, good * np.nan, good.astype(int), good.T]
+    requests = [([good, frame], 5) for frame in bad] + [([], 5)]
+    for frames, fps in requests + [([good], fps) for fps in (0, -1, np.nan, 10**4, None)]:
+        with pytest.raises(DataError, match=path.name):
+            video.write_video(frames, path, fps)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
