@@ -67,7 +67,10 @@ _BT601 = 6  # FFmpeg's number for the matrix that it converts RGB with
 
 
 def _paletted(pixels: NDArray[np.uint8]) -> av.VideoFrame:
-    image = Image.fromarray(pixels).quantize(256, Image.Quantize.MAXCOVERAGE)
+    image = Image.fromarray(pixels)
+    # The first way is exact for grey video and drawings, and takes seconds on many colours.
+    method = Image.Quantize.MAXCOVERAGE if image.getcolors(256) else Image.Quantize.FASTOCTREE
+    image = image.quantize(256, method)
     colours = np.reshape(image.getpalette() or [], (-1, 3))
     argb = np.full((256, 4), 255, np.uint8)
     argb[: len(colours), 1:] = colours
