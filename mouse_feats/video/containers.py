@@ -69,46 +69,53 @@ def open_video(path: Path) -> tuple[InputContainer, VideoStream]:
     raise DataError(f"{path} holds no video that can be decoded. Convert it to H.264 in an MP4.")
 
 # %% ../../nbs/05_video/02_containers.ipynb #36dab138
-def _mp4_block(head: bytes) -> int:
+def _mp4_block(head: bytes) -> tuple[int, int]:
     size = int.from_bytes(head[:4])
     if len(head) < 8:
-        return 8 if size else 0
+        return 8 if size else 0, 0
     if not head[4:8].isalnum():  # Some cameras append data of their own.
-        return 0
-    return max(int.from_bytes(head[8:16]), 16) if size == 1 else size
+        return 0, 0
+    size = max(int.from_bytes(head[8:16]), 16) if size == 1 else size
+    return size, size
 
 
-def _avi_block(head: bytes) -> int:
+def _avi_block(head: bytes) -> tuple[int, int]:
     size = int.from_bytes(head[4:8], "little")
-    return 8 + size if head[:4] == b"RIFF" and size != 0xFFFFFFFF else 0
+    if head[:4] in (b"RIFF", b"LIST"):
+        return 12 if size == 0xFFFFFFFF else 8 + size, 12
+    return (8 + size, 8 + size + size % 2) if head[:4].replace(b" ", b"").isalnum() else (0, 0)
 
 
-def _matroska_block(head: bytes) -> int:
+def _matroska_block(head: bytes) -> tuple[int, int]:
     id_bytes = 9 - head[0].bit_length()
     if id_bytes > 4:
-        return 0
+        return 0, 0
     if len(head) <= id_bytes:
-        return id_bytes + 1
+        return id_bytes + 1, 0
     size_bytes = 9 - head[id_bytes].bit_length()
-    unknown = (1 << 7 * size_bytes) - 1
-    size = int.from_bytes(head[id_bytes : id_bytes + size_bytes]) & unknown
-    # A live recording leaves outer lengths open, so the chain goes on inside.
-    return id_bytes + size_bytes + (0 if size == unknown else size)
+    header, unknown = id_bytes + size_bytes, (1 << 7 * size_bytes) - 1
+    size = int.from_bytes(head[id_bytes:header]) & unknown
+    length = header + (0 if size == unknown else size)  # A live recording leaves lengths open.
+    segment_or_cluster = head[:4].hex() in ("18538067", "1f43b675")
+    return length, header if segment_or_cluster else length
 
 
-def _flv_block(head: bytes) -> int:
-    return 13 if head[:3] == b"FLV" else 15 + int.from_bytes(head[1:4])
+def _flv_block(head: bytes) -> tuple[int, int]:
+    size = 13 if head[:3] == b"FLV" else 15 + int.from_bytes(head[1:4])
+    return size, size
 
 
-def _asf_block(head: bytes) -> int:
-    return int.from_bytes(head[16:24], "little")
+def _asf_block(head: bytes) -> tuple[int, int]:
+    size = int.from_bytes(head[16:24], "little")
+    return size, size
 
 
-def _ogg_block(head: bytes) -> int:
-    return 27 + head[26] + sum(head[27 : 27 + head[26]]) if len(head) > 26 else 27
+def _ogg_block(head: bytes) -> tuple[int, int]:
+    size = 27 + head[26] + sum(head[27 : 27 + head[26]]) if len(head) > 26 else 27
+    return size, size
 
 
-_BLOCKS: dict[str, Callable[[bytes], int]] = {
+_BLOCKS: dict[str, Callable[[bytes], tuple[int, int]]] = {
     "mov": _mp4_block,
     "avi": _avi_block,
     "matroska": _matroska_block,
@@ -132,13 +139,15 @@ def _ends_early(file: BinaryIO, size: int, kind: str) -> bool:
         return start < 0 or read(start, 2) != b"NX"
     if kind == "mpegts":  # Packets are 188 bytes, or 204 with parity, and start with a G.
         return all(read(size - n, 1) != b"G" for n in (188, 204))
-    position, head = 0, b""
+    position, promised, head = 0, 0, b""
     while kind in _BLOCKS and position < size:
         head = read(position, 282)
-        if not (step := _BLOCKS[kind](head)):
+        length, step = _BLOCKS[kind](head)
+        promised = max(promised, position + length)
+        if not step:
             break
         position += step
-    return position > size or (kind == "ogg" and not head[5] & 4)
+    return promised > min(position, size) or (kind == "ogg" and not head[5] & 4)
 
 
 @contextlib.contextmanager
@@ -148,7 +157,7 @@ def whole_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     with container:
         with path.open("rb") as file:
             if _ends_early(file, path.stat().st_size, container.format.name.split(",")[0]):
-                raise damaged(path, "it stops before the end of its data")
+                raise damaged(path, "part of its data is missing")
         try:
             yield container, stream
         except av.FFmpegError as error:

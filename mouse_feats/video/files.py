@@ -9,6 +9,7 @@ __all__ = ['find_video', 'load_video']
 import math
 import numbers
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +68,11 @@ def _seconds(reader: VideoReader, start: float, end: float | None) -> tuple[floa
     return first, min(last, duration)
 
 
+def _frame(value: Any) -> Any:
+    "4.0 as 4. Anything else is left for `pick_frames` to judge."
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def load_video(
     video_id: PathLike | int,
     video_dir: PathLike | None = None,
@@ -101,8 +107,8 @@ def load_video(
             count = math.ceil((last - first - _SLACK) * fps)
         if count < 1:
             raise DataError(f"{path}: start={start}, end={end} holds no frames. Give a later end.")
-        span = (start, end) if repeated else (0, None)
-        steps = pick_frames(count, *span, window, repeat_times, generator, source=path)  # type: ignore[arg-type]
+        begin, stop = (_frame(start), _frame(end)) if repeated else (0, None)
+        steps = pick_frames(count, begin, stop, window, repeat_times, generator, source=path)
         if fps is None:
             return reader[low + steps]
         return reader[reader.times.searchsorted(first + steps / float(fps) + _SLACK, "right") - 1]

@@ -53,14 +53,18 @@ def video_packets(container: InputContainer, stream: VideoStream) -> Iterator[An
 
 
 def _list_packets(path: Path, container: InputContainer, stream: VideoStream) -> NDArray[np.void]:
-    rows = array("q")
-    for packet in video_packets(container, stream):
-        if packet.is_corrupt:
-            raise damaged(path, f"packet {len(rows) // len(_ROW)} is incomplete")
+    rows, packet = array("q"), None
+    # In a transport stream the flag also marks a harmless join; its decoder finds real damage.
+    strict = container.format.name != "mpegts"
+    for number, packet in enumerate(video_packets(container, stream)):
+        if strict and packet.is_corrupt:
+            raise damaged(path, f"packet {number} is incomplete")
         rows.extend(_ABSENT if v is None else v for v in (packet.pts, packet.dts, packet.pos))
         rows.extend((packet.size, packet.is_keyframe, packet.is_discard))
-    if not rows:
+    if packet is None:
         raise damaged(path, "it holds no frames")
+    if packet.is_corrupt or (stream.codec_context.name != "rawvideo" and not any(bytes(packet))):
+        raise damaged(path, "its last frame is incomplete")
     return np.frombuffer(rows, _ROW)
 
 # %% ../../nbs/05_video/02_packets.ipynb #21189079
@@ -102,8 +106,8 @@ def _decoded(path: Path, start: int = 0, threads: int = 1) -> Iterator[av.VideoF
 def _frame_order(path: Path, packets: NDArray[np.void], stream: VideoStream) -> NDArray[np.int64]:
     "The packet of each frame."
     if _timestamps_suffice(packets, stream):
-        order = np.argsort(packets["pts"])
-        return order[packets["hidden"][order] == 0]
+        order: NDArray[np.int64] = np.argsort(packets["pts"])
+        return order.compress(packets["hidden"][order] == 0)
     numbers = [frame.pts for frame in _decoded(path, threads=0)]
     if None in numbers or len(set(numbers)) < len(numbers):
         raise DataError(
