@@ -15,6 +15,8 @@ import torch
 from torch.testing import assert_close
 
 import mouse_feats as mf
+from mouse_feats.behavior.config import TrainConfig
+from mouse_feats.behavior.train import _identity, _prepare
 from mouse_feats.cli import main
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -158,3 +160,16 @@ def test_a_change_is_refused_and_the_checkpoint_kept(home, killed, tmp_path, cap
     assert main(words) == 1
     assert message in capsys.readouterr().err.partition("checkpoint.pth")[2]
     assert checkpoint.read_bytes() == before
+
+
+@pytest.mark.parametrize("column", ["arena_type", "mouse1_strain"])
+def test_values_swapped_between_videos_count_as_other_data(tmp_path, column):
+    mf.simulate_dataset(tmp_path / "data", videos_per_lab=2, test_videos_per_lab=1, seconds=20)
+    table, found = pd.read_csv(path := tmp_path / "data/train.csv"), []
+    for odd in (0, 1):
+        table[column] = ["a" if row == odd else "b" for row in range(len(table))]
+        table.to_csv(path, index=False)
+        videos = mf.load_dataset(tmp_path / "data", "train")
+        found.append(_identity(*_prepare(videos, TrainConfig(), torch.device("cpu"), None, False)))
+    changed = {name for name in found[0] if found[0][name] != found[1][name]}
+    assert changed == {f"the row of video {video}" for video in table["video_id"][:2]}

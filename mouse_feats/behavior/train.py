@@ -38,6 +38,7 @@ from ..core.files import PathLike, sole_writer
 from ..data.dataset import Dataset, open_split
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows
+from ..lookup.vocabularies import MOUSE_FIELDS, VIDEO_FIELDS
 from ..training.distributed import on_rank_zero, process_group
 from ..training.loop import fit
 
@@ -146,15 +147,19 @@ def _refuse_taken(out: Path, resume: bool, overwrite: bool) -> None:
 def _identity(labels: Sequence[VideoLabels], windows: PairWindows) -> dict[str, Any]:
     "Checksums of all the data that training reads."
     found: dict[str, Any] = {"the list of videos": [one.video.video_id for one in labels]}
+    known = windows.lookup.vocabularies
     for one in labels:
         video, marks = one.video, sorted((b, sorted(spans)) for b, spans in one.bouts.items())
-        facts = video.fps, video.n_frames, video.lab_id, sorted(video.undirected)
+        mice = windows.lookup.mice(video.video_id)
+        codes = [known.code(field, video.row.get(field)) for field in VIDEO_FIELDS]
+        codes += [known.code(f, video.row.get(f"mouse{m}_{f}")) for m in mice for f in MOUSE_FIELDS]
+        facts = video.fps, video.n_frames, video.lab_id, sorted(video.undirected), codes
         found |= {
             f"the tracks of video {video.video_id}": zlib.crc32(video.tracking_path.read_bytes()),
             f"the labels of video {video.video_id}": zlib.crc32(repr((one.scored, marks)).encode()),
             f"the row of video {video.video_id}": zlib.crc32(repr(facts).encode()),
         }
-    return found | {"the vocabularies": windows.lookup.vocabularies.to_dict()}
+    return found | {"the vocabularies": known.to_dict()}
 
 
 def _new_network(config: TrainConfig, batches: LabelledWindows) -> BehaviorNetwork:
