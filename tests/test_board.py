@@ -39,8 +39,8 @@ from mouse_feats.core.errors import DataError
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.lookup.pairs import PairWindows
 from mouse_feats.training.board import log_settings, writer_log
-from mouse_feats.training.pictures import heatmap
 from mouse_feats.training.meters import AverageMeterDict
+from mouse_feats.training.pictures import heatmap
 
 
 def read(folder):
@@ -67,6 +67,24 @@ def logged(folder, model, videos=None, features=None, meters=None, **options):
     with SummaryWriter(folder) as writer:
         writer_log(writer, model, meters, 3, 0.25, videos, features, 7, **options)
     return read(folder)
+
+
+class Indexer(nn.Linear):
+    index_video = nn.Linear.forward
+
+
+@pytest.mark.parametrize("kind", [torch.half, torch.bfloat16, torch.double, "array"])
+def test_features_of_any_precision_reach_the_model(tmp_path, kind):
+    model, features = Indexer(2, 1), torch.arange(8.0).view(2, 2, 1, 2)
+    given = features.numpy() if kind == "array" else features.to(kind)
+    found = logged(tmp_path, model, features=given).Histograms("features")[0].histogram_value
+    assert found.sum == pytest.approx(model(features).sum().item(), abs=1e-4)
+
+
+def test_only_rank_zero_logs(tmp_path, monkeypatch):
+    monkeypatch.setattr("mouse_feats.training.board.get_rank", lambda: 1)
+    tags = logged(tmp_path, nn.Linear(1, 1)).Tags()
+    assert tags["scalars"] == tags["histograms"] == []
 
 
 @given(st.lists(st.floats(-9, 9), min_size=6, max_size=6), st.integers(-4, 4), st.integers(1, 8))

@@ -70,6 +70,8 @@ def without(env, name):
         ({"MASTER_ADDR": HOST, "MASTER_PORT": "2000", "RANK": ""}, SINGLE),
         (BATCH, SINGLE),
         (BATCH | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"}, SINGLE),  # salloc
+        (BATCH | {"SLURM_STEP_ID": "4294967290"}, SINGLE),
+        (BATCH | {"SLURM_STEPID": "4294967290", "SLURM_STEP_NUM_TASKS": "8"}, SINGLE),
         (TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN | TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN, ("slurm", 3, 8, 1)),

@@ -617,3 +617,17 @@ def test_copies_carry_on_alike(lookup):
     first, *others = (each.preprocess_batch(ask(9), True) for each in copies)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_a_batch_and_its_out_must_be_dicts(lookup):
+    for batch, out in [(pd.DataFrame(ask()), None), ([1], None), (ask(), torch.ones(1))]:
+        with pytest.raises(DataError, match="must be a dict"):
+            lookup.preprocess_batch(batch, False, out=out)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_only_rank_zero_shows_progress_unasked(videos, lookup, monkeypatch, capsys, rank):
+    monkeypatch.setattr(lookup_module, "get_rank", lambda: rank)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    FeaturesLookup(videos, lookup.feats_config, None, "cpu")
+    assert ("Loading tracks" in capsys.readouterr().err) == (rank == 0)

@@ -3,7 +3,9 @@
 import math
 import subprocess
 import sys
+from collections import namedtuple
 from collections.abc import Sequence
+from dataclasses import make_dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,7 +16,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from mouse_feats.core.errors import DataError
-from mouse_feats.training import LoopConfig, TrainPipeline, fit, masked_mean
+from mouse_feats.training import (
+    LoopConfig,
+    TrainPipeline,
+    fit,
+    masked_mean,
+    pprint_args,
+    save_model,
+)
 from mouse_feats.training.checkpoints import RandomState
 from mouse_feats.training.stream import BatchStream
 
@@ -224,6 +233,45 @@ def test_bad_arguments(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(DataError, match="Logs cannot be written"):
         train(Regression(), out=tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (lambda y: y, "two dicts"),  # a batch of two would unpack as a pair
+        (lambda y: (y, {"a": y}), "two dicts"),
+        (lambda y: ({}, y), "two dicts"),
+        (lambda y: ({}, {"a": y, "metric_b": 0.5}), "Correct metric_b"),
+        (lambda y: ({}, {"a": y, "weight": y}), "Correct weight"),
+        (lambda y: ({}, {"a": y.detach()}), "depends on no parameter"),
+    ],
+)
+def test_a_malformed_step_is_explained(returned, message):
+    pipeline = TrainPipeline({"net": nn.Linear(1, 1)})
+    pipeline.forward_x = lambda *_: returned(pipeline.networks["net"](torch.ones(2, 1)))
+    with pytest.raises(DataError, match=message):
+        fit(pipeline, lambda _: [{"source_name": "x"}], LoopConfig(steps=1), device="cpu")
+
+
+def test_a_bare_network_or_loader_is_explained():
+    with pytest.raises(DataError, match="Wrap it in a TrainPipeline"):
+        fit(nn.Linear(1, 1), lambda _: [], LoopConfig())
+    with pytest.raises(DataError, match="function of the epoch"):
+        fit(TrainPipeline({"net": nn.Linear(1, 1)}), [], LoopConfig())
+
+
+@pytest.mark.parametrize(
+    "make", [namedtuple, make_dataclass, lambda *a: make_dataclass(*a, slots=True)]
+)
+def test_settings_of_any_kind_are_saved_and_printed(tmp_path, capsys, make):
+    args = make("Args", ["experiment_path", "lr"])(tmp_path, 0.5)
+    save_model(args, nn.Linear(1, 1), None, 1)
+    assert torch.load(tmp_path / "model.pth")["args"] == {
+        "experiment_path": str(tmp_path),
+        "lr": 0.5,
+    }
+    pprint_args(args)
+    assert capsys.readouterr().out.split()[-2:] == ["lr", "0.5"]
 
 
 def test_progress_goes_to_stderr(capsys):

@@ -88,3 +88,20 @@ def test_misuse(call, message):
     meters.add("a")
     with pytest.raises(DataError, match=message):
         call(meters)
+
+
+@pytest.mark.parametrize("value", [None, "high", [1.0, 2.0]])
+def test_what_is_no_number_is_refused_by_name(value):
+    with pytest.raises(DataError, match="Meter 'm' takes one number"):
+        filled([value])
+
+
+def test_a_fractional_count_is_refused():
+    with pytest.raises(DataError, match="cannot average"):
+        filled([1, 2]).avg(1.5)
+
+
+def test_names_can_be_looked_for():
+    (meters := AverageMeterDict()).add("a")
+    assert "a" in meters
+    assert "b" not in meters

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.devices import pick_device
+from ..core.devices import get_rank, pick_device
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
 from ..data.dataset import Dataset, Videos, as_dataset
@@ -133,8 +133,8 @@ class FeaturesLookup:
     `videos` is a `Dataset`, or a DataFrame or list of its rows with `root` (and `split`). `device`
     is CUDA by default, where there is one. `vocabularies` are learnt from `videos` unless given.
     `seed` starts `generator`, and is torch's own seed by default. `progress` shows a bar while
-    loading, by default only on a terminal. `backend` is numba on the CPU, triton on CUDA where
-    Triton is installed, and torch elsewhere.
+    loading, by default only on rank 0's terminal. `backend` is numba on the CPU, triton on CUDA
+    where Triton is installed, and torch elsewhere.
 
     `cache` names a file that keeps the tracks: it is built once, and again if its sources change.
     On the CPU it is memory-mapped, so processes share it and it may be larger than RAM."""
@@ -161,6 +161,7 @@ class FeaturesLookup:
         self.generator = torch.Generator()
         self.generator.manual_seed(torch.initial_seed() if seed is None else seed)
         dataset = as_dataset(videos, root, split)
+        progress = False if progress is None and get_rank() else progress
         wanted = dataset, feats_config.bodyparts, self.device, progress
         self.store = build_store(*wanted) if cache is None else cached_store(cache, *wanted)
         self._vocabularies = vocabularies or Vocabularies.learn(video.row for video in dataset)
@@ -321,6 +322,11 @@ class FeaturesLookup:
         call or from `check_ids`."""
         if dtype not in OUTPUT_DTYPES:
             raise DataError(f"Windows cannot be {dtype!r}. Choose from: {listed(OUTPUT_DTYPES)}.")
+        if not isinstance(batch, MutableMapping) or not isinstance(out, Mapping | None):
+            raise DataError(
+                f"A batch, and `out`, must be a dict with {listed(_COLUMNS)}. "
+                "For a DataFrame, pass dict(table)."
+            )
         self.check_ids(wait=False)
         queries = self._queries(batch, is_train)
         windows = empty_windows(self.store, queries, out, dtype)

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..core.devices import get_rank
 from ..core.errors import DataError
 from .distributed import unwrap
 from .meters import AverageMeterDict
@@ -113,7 +114,7 @@ def writer_log(
     total_values: int,
     lr: SupportsFloat,
     videos: Tensor | NDArray[Any] | None,
-    features: Tensor | None,
+    features: Tensor | NDArray[Any] | None,
     global_step: int,
     *,
     histograms: bool = True,
@@ -122,9 +123,10 @@ def writer_log(
 
     `videos` [2B, T, H, W, 3] and `features` [2B, T, R, D] hold anchors and then their positives;
     either may be None. A meter with fewer than `total_values` is averaged over those that it has.
-    With `histograms=False` only the scalars are written, and with no `writer`, nothing.
+    With `histograms=False` only the scalars are written; with no `writer`, or on a rank other than
+    0, nothing. `features` take the device and precision of the model's weights.
     """
-    if writer is None:
+    if writer is None or get_rank() != 0:
         return
     for name, meter in meters.items():
         if len(meter):
@@ -138,7 +140,10 @@ def writer_log(
         _histogram(writer, name.replace(".", "/"), tensor, global_step)
     if features is None:
         return
-    indexed = features = features.to(next(bare.parameters(), features).device)
+    features = features if isinstance(features, Tensor) else torch.tensor(features)
+    like = next((p for p in bare.parameters() if p.is_floating_point()), features)
+    # Features made under autocast, or stored small, are in half precision.
+    indexed = features = features.to(like if features.is_floating_point() else like.device)
     with _observing(bare, features.device):
         if callable(getattr(bare, "attention", None)):
             _histogram(writer, "att/weights", bare.attention(features)[1], global_step)

@@ -32,6 +32,7 @@ from torch import Tensor, nn
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, listed
 from ..core.files import PathLike, atomic_file, check_stamp
+from .arguments import settings_of
 from .distributed import on_rank_zero, unwrap
 
 # %% ../../nbs/03_training/04_checkpoints.ipynb #13d7c4eb
@@ -229,7 +230,7 @@ def save_model(
 
     def write() -> None:
         shared = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
-        settings = {} if isinstance(args, str | os.PathLike) else getattr(args, "__dict__", {})
+        settings = {} if isinstance(args, str | os.PathLike) else settings_of(args)
         content = {
             "format": "mouse_feats.checkpoint",
             "format_version": _VERSION,

@@ -31,6 +31,7 @@ from ..core.errors import DataError, suggest
 _Launcher = Literal["torchrun", "slurm", "single", "other"]
 _Environment = Mapping[str, str]
 _STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
+_INTERACTIVE = "4294967290"  # the step of salloc's shell: one process, with the whole job's counts
 
 
 def _variable(env: _Environment, *names: str) -> tuple[str, str]:
@@ -60,6 +61,8 @@ def _place(env: _Environment) -> tuple[_Launcher, int, int, int]:
     if env.get("RANK") or env.get("LOCAL_RANK") or (env.get("WORLD_SIZE") and not in_step):
         launcher, rank, local = "torchrun", "RANK", "LOCAL_RANK"
         size = _number(env, "WORLD_SIZE", low=1)
+    elif _INTERACTIVE in map(env.get, _STEP[:2]):
+        return "single", 0, 1, 0
     elif in_step or (env.get("SLURM_PROCID") or "0") != "0":
         _variable(env, *_STEP)
         launcher, rank, local = "slurm", "SLURM_PROCID", "SLURM_LOCALID"

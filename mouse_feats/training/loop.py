@@ -150,6 +150,11 @@ class _Trainer:
                 with torch.autocast("cuda", self.half) if self.half else contextlib.nullcontext():
                     scalars = self.model(self.batch, state, self.outputs.update)
                 loss, given = scalars["loss"], scalars.pop("weight", None)
+                if not loss.requires_grad:
+                    raise DataError(
+                        f"The loss of step {self.step + 1} depends on no parameter. Compute it "
+                        "without detach() or no_grad(), and use masked_mean if it may be empty."
+                    )
                 weight: Tensor | float = 1.0
                 if count > 1:
                     weight = torch.ones_like(loss) if given is None else given
@@ -317,6 +322,10 @@ def fit(
     its `*_every` rates) and `identity`, JSON data that describes the batches, are as they were.
     With `out`, SIGINT and SIGTERM save, and then raise KeyboardInterrupt and SystemExit(143).
     """
+    if not isinstance(pipeline, TrainPipeline):
+        raise DataError(f"A {type(pipeline).__name__} has no losses. Wrap it in a TrainPipeline.")
+    if not callable(batches):
+        raise DataError("`batches` must be a function of the epoch, as `lambda epoch: loader` is.")
     if resume and out is None:
         raise DataError("There is no folder to resume from. Pass `out` with `resume`.")
     device = pick_device(device)

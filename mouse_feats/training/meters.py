@@ -66,7 +66,12 @@ class AverageMeter:
     def update(self, value: SupportsFloat) -> None:
         "Add a number, or a tensor of one element on any device."
         if not _is_tensor(value):
-            self._unread.append(float(value))
+            try:
+                self._unread.append(float(value))
+            except (TypeError, ValueError):
+                raise DataError(
+                    f"Meter '{self.name}' takes one number, not a {type(value).__name__}."
+                ) from None
         elif value.numel() != 1:
             raise DataError(
                 f"Meter '{self.name}' takes one number, not a tensor of shape "
@@ -88,7 +93,7 @@ class AverageMeter:
         self._read()
         if n is None:
             return self._overall.result()
-        if not 1 <= n <= len(self._recent):
+        if not (hasattr(n, "__index__") and 1 <= n <= len(self._recent)):
             raise DataError(
                 f"Meter '{self.name}' holds {len(self._recent)} values (and keeps at most "
                 f"{self.keep}), so it cannot average the last {n}. Omit n for the overall mean."
@@ -160,6 +165,9 @@ class AverageMeterDict:
         "Empty every meter, keeping its name and format."
         for meter in self._meters.values():
             meter.reset()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._meters
 
     def __len__(self) -> int:
         "The length of the shortest meter, or 0 if there is none."

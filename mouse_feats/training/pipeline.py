@@ -117,7 +117,14 @@ class TrainPipeline(nn.Module):
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "Outputs and per-example losses: none without `include_loss`, metrics with `metrics_only`."
         state = StepState(step, epoch, progress, include_loss, metrics_only)
-        outputs, losses = getattr(self, f"forward_{self._source(batch)}")(batch, state)
+        method = f"forward_{self._source(batch)}"
+        result = getattr(self, method)(batch, state)
+        pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (pair and all(isinstance(part, Mapping) for part in result[: 1 + include_loss])):
+            raise DataError(
+                f"{type(self).__name__}.{method} must return two dicts: outputs, and losses."
+            )
+        outputs, losses = result
         if not include_loss:
             return outputs, {}
         if metrics_only:
@@ -144,6 +151,10 @@ class TrainPipeline(nn.Module):
         averaged, over all ranks in training, and "loss" is the sum of those that are not metrics,
         unless it is among them already.
         """
+        if unfit := [k for k, v in losses.items() if k == "weight" or not isinstance(v, Tensor)]:
+            raise DataError(
+                f"Losses and metrics are tensors, none named 'weight'. Correct {listed(unfit)}."
+            )
         scalars = {
             name: masked_mean(value, value.new_ones(()), across_ranks=self.training)
             for name, value in losses.items()
