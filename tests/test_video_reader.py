@@ -150,7 +150,16 @@ KINDS = {
 }
 
 
-QUICK = "h264.mp4 h264.avi hevc_open.ts mpeg4.avi uneven.mkv late.ts odd.webm grey_odd.mkv".split()
+QUICK = [
+    "h264.mp4",
+    "h264.avi",
+    "hevc_open.ts",
+    "mpeg4.avi",
+    "uneven.mkv",
+    "late.ts",
+    "odd.webm",
+    "grey_odd.mkv",
+]
 
 
 def sample(values, quick=QUICK):
@@ -644,3 +653,24 @@ def test_a_playlist_is_not_followed(video, tmp_path, monkeypatch, text, suffix):
     other, path = shutil.copy(video("h264.ts"), tmp_path / "other.ts"), tmp_path / f"list.{suffix}"
     path.write_text(text.format(other=other))
     refused(path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "pixels"),
+    [
+        ("y4m", "rawvideo", "yuv420p"),
+        ("mjpeg", "mjpeg", "yuvj420p"),
+        ("gif", "gif", "rgb8"),
+        ("apng", "apng", "rgb24"),
+        ("nut", "mpeg4", "yuv420p"),
+        ("wmv", "wmv2", "yuv420p"),
+        ("ivf", "libvpx", "yuv420p"),
+    ],
+)
+def test_rarer_formats_read_whole_and_are_refused_cut(tmp_path, monkeypatch, suffix, codec, pixels):
+    monkeypatch.setitem(CODECS, codec, (codec, {}))
+    path = encode(tmp_path / f"whole.{suffix}", codec, n=15, rate=25, pixels=pixels)
+    check_random_access(VideoReader(path), np.stack(list(plain(path))))
+    cut = path.with_stem("cut")
+    cut.write_bytes(path.read_bytes()[: path.stat().st_size * 4 // 5 + 7])
+    refused(cut)
