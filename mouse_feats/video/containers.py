@@ -132,6 +132,8 @@ def _ends_early(file: BinaryIO, size: int, kind: str) -> bool:
 
     if kind == "gif":
         return not read(size - 64, 64).rstrip(b"\0").endswith(b"\0;")
+    if kind == "mjpeg":
+        return b"\xff\xd9" not in read(size - 64, 64)
     if kind == "apng":
         return b"IEND" not in read(size - 64, 64)
     if kind == "nut":  # The index comes last, and ends with its own length.

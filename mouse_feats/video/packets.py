@@ -63,7 +63,9 @@ def _list_packets(path: Path, container: InputContainer, stream: VideoStream) ->
         rows.extend((packet.size, packet.is_keyframe, packet.is_discard))
     if packet is None:
         raise damaged(path, "it holds no frames")
-    if packet.is_corrupt or (stream.codec_context.name != "rawvideo" and not any(bytes(packet))):
+    blank = stream.codec_context.name != "rawvideo" and not any(bytes(packet))
+    unread = path.stat().st_size - (packet.pos or 0) - packet.size
+    if packet.is_corrupt or blank or (container.format.name == "yuv4mpegpipe" and unread > 0):
         raise damaged(path, "its last frame is incomplete")
     return np.frombuffer(rows, _ROW)
 
