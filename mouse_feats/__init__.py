@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from mouse_feats.lookup import FeaturesConfig as FeaturesConfig
     from mouse_feats.lookup import FeaturesLookup as FeaturesLookup
     from mouse_feats.lookup import FeaturesLookupGPU as FeaturesLookupGPU
+    from mouse_feats.review.clips import cut_clips as cut_clips
     from mouse_feats.training import AverageMeter as AverageMeter
     from mouse_feats.training import AverageMeterDict as AverageMeterDict
     from mouse_feats.training import TrainPipeline as TrainPipeline
@@ -45,6 +46,18 @@ if TYPE_CHECKING:
     from mouse_feats.training import save_model as save_model
     from mouse_feats.training import setup_for_distributed as setup_for_distributed
     from mouse_feats.training import writer_log as writer_log
+    from mouse_feats.video import VideoReader as VideoReader
+    from mouse_feats.video import animate as animate
+    from mouse_feats.video import center_crop as center_crop
+    from mouse_feats.video import get_video_length as get_video_length
+    from mouse_feats.video import load_features as load_features
+    from mouse_feats.video import load_frames as load_frames
+    from mouse_feats.video import load_video as load_video
+    from mouse_feats.video import random_crop as random_crop
+    from mouse_feats.video import random_temporal_crop as random_temporal_crop
+    from mouse_feats.video import repeat_tensor as repeat_tensor
+    from mouse_feats.video import resize_frame as resize_frame
+    from mouse_feats.video import save_features as save_features
 
 __getattr__, __dir__ = lazy_names(
     "mouse_feats",
@@ -68,6 +81,12 @@ __getattr__, __dir__ = lazy_names(
             "init_distributed_mode is_parallel load_model pprint_args save_model "
             "setup_for_distributed writer_log"
         ),
+        "video": (
+            "VideoReader animate center_crop get_video_length load_features "
+            "load_frames load_video random_crop random_temporal_crop repeat_tensor "
+            "resize_frame save_features"
+        ),
+        "review.clips": "cut_clips",
         "demo": "run_demo",
     },
 )

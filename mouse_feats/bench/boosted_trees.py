@@ -9,7 +9,7 @@ __all__ = ['load', 'frame_features', 'window_features', 'f1', 'probabilities', '
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -48,9 +48,9 @@ def frame_features(xy: _Array) -> _Array:
     """Distances, their rates and speeds in body lengths, and which points are missing."""
     missing = np.isnan(xy[..., 0])
     flat = pd.DataFrame(xy.reshape(len(xy), -1)).interpolate(limit_direction="both").fillna(0)
-    xy = flat.to_numpy("float32").reshape(xy.shape)
+    xy = cast(_Array, flat.to_numpy("float32").reshape(xy.shape))
     i, j = np.triu_indices(xy.shape[1], 1)
-    distance: _Array = np.linalg.norm(xy[:, i] - xy[:, j], axis=-1)
+    distance = np.linalg.norm(xy[:, i] - xy[:, j], axis=-1)
     half = xy.shape[1] // 2
     body = np.median(distance[:, (i < half) == (j < half)])
     distance = np.log1p(distance / body)
