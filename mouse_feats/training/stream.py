@@ -12,24 +12,13 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from ..batching.prefetch import to_device
 from ..core.errors import DataError
 from .checkpoints import RandomState
 
 # %% ../../nbs/03_training/07_stream.ipynb #cddf0a09
 _Batch = Mapping[str, Any]
-
-
-def _to_device(item: Any, device: torch.device) -> Any:
-    "`item` with its tensors on `device`, through any dicts, lists and tuples."
-    if isinstance(item, Tensor):
-        return item.to(device, non_blocking=device.type == "cuda")
-    if isinstance(item, Mapping):
-        return {key: _to_device(value, device) for key, value in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(_to_device(value, device) for value in item)
-    return item
 
 
 class BatchStream:
@@ -71,7 +60,7 @@ class BatchStream:
             if self._rest is None:
                 self._rest = self._open()
             try:
-                batch: _Batch = _to_device(next(self._rest), self.device)
+                batch: _Batch = to_device(next(self._rest), self.device)
             except StopIteration:
                 if not self.taken:
                     raise DataError(
