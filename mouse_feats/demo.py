@@ -21,13 +21,14 @@ from .core.errors import DataError
 from .core.files import PathLike, atomic_file, read_json, sole_writer, write_json
 from .data.dataset import load_dataset
 from .data.simulate import simulate_dataset
+from .review.clips import cut_clips
 
 # %% ../nbs/12_demo.ipynb #bbe1f9d1
 def _make_room(out: Path) -> None:
     stamp = out / "demo.json"
     if stamp.exists():
         read_json(stamp, "demo", 1)
-        for name in ("data", "run"):
+        for name in ("data", "run", "clips"):
             shutil.rmtree(out / name, ignore_errors=True)
     elif any(path.name != ".lock" for path in out.iterdir()):
         raise DataError(f"{out} holds other files. Give the demo a new or empty folder.")
@@ -54,4 +55,6 @@ def run_demo(
         bouts = predict(run, unseen, folder / "bouts.csv", device=device, progress=progress)
         with atomic_file(folder / "ethogram.png") as draft:
             plot_ethogram(unseen[0], bouts).savefig(draft, dpi=130)
+        surest = bouts.sort_values("confidence", ascending=False).drop_duplicates("action").head(3)
+        cut_clips(unseen, surest, folder / "clips", pad_seconds=0.5, progress=progress)
         return score(unseen, bouts)

@@ -16,7 +16,7 @@ def _demo(args: Namespace) -> None:
     from mouse_feats.demo import run_demo
 
     print(run_demo(args.out, **given(args, "steps device")))
-    print(f"All of this is simulated. The files are in {args.out}: start with ethogram.png.")
+    print(f"All of this is simulated. In {args.out}, start with ethogram.png and clips/.")
 
 
 def _train(args: Namespace) -> None:

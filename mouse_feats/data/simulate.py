@@ -8,7 +8,7 @@ __all__ = ['SIMULATED_PARTS', 'simulate_recording', 'simulate_dataset']
 # %% ../../nbs/01_data/07_simulate.ipynb #c91a220d
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..core.errors import DataError, suggest
+from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
 from .bouts import BOUT_COLUMNS, Behavior, no_bouts
 from .dataset import Dataset
 from .motion import DIRECTED_ACTIONS, SOLO_ACTIONS, Motion, simulate_motion
+from .render import RENDERED_PARTS, render_frames
 from .tracks import Tracks, check_size
 from .video import parse_labeled
 from .writer import Recording, write_dataset
@@ -145,6 +146,11 @@ def _check_seed(seed: int) -> None:
         raise DataError(f"seed is {seed}. Give a whole number, 0 or more.")
 
 
+def _true_xy(pose: NDArray[Any], arena_cm: tuple[float, float]) -> NDArray[np.float64]:
+    "In centimetres from the arena's corner. A tail bends at the wall."
+    return np.stack([pose.real, pose.imag], axis=-1).clip(0, arena_cm)
+
+
 def simulate_recording(
     *,
     seed: int = 0,
@@ -159,11 +165,13 @@ def simulate_recording(
     jitter_cm: float = 0.12,
     dropped: float = 0.04,
     rates: Mapping[str, float] | None = None,
+    film: PathLike | None = None,
     **facts: Any,
 ) -> Recording:
     """One simulated video. `labeled` holds actions, looked for in every mouse, or entries such as
     `mouse1,mouse2,attack`; those in `undirected` are labelled whoever does them. About `dropped` of
-    the points are NaN. `facts`, such as `lab_id` and `video_id`, become columns of its row."""
+    the points are NaN. `facts`, such as `lab_id` and `video_id`, become columns of its row.
+    `film` is an MP4 file to render the mice into, with white coats if `mouse1_color` says so."""
     _check_seed(seed)
     for name, value in (("seconds", seconds), ("fps", fps), ("pix_per_cm", pix_per_cm)):
         if not 0 < value < math.inf:
@@ -186,12 +194,20 @@ def simulate_recording(
     times = np.arange(frames) / fps
     pose = _pose(motion, times, bodyparts)
     naming, shaking, losing = np.random.default_rng(seed).spawn(3)
-    xy = np.stack([pose.real, pose.imag], axis=-1).clip(0, arena_cm)  # a tail bends at the wall
+    xy = _true_xy(pose, arena_cm)
     xy += _MARGIN_CM + jitter_cm * shaking.standard_normal(xy.shape, np.float32)
     xy[_lost(pose, fps, dropped, losing)] = np.nan
     tracks = Tracks((xy * pix_per_cm).astype(np.float32), (*range(1, mice + 1),), (*bodyparts,))
 
     width, height = (2 * math.ceil((side / 2 + _MARGIN_CM) * pix_per_cm) for side in arena_cm)
+    if film is not None:
+        from mouse_feats.video.encode import write_video  # FFmpeg loads only when it is needed
+
+        true = (_true_xy(_pose(motion, times, RENDERED_PARTS), arena_cm) + _MARGIN_CM) * pix_per_cm
+        bodies = Tracks(true.astype(np.float32), tracks.mice, RENDERED_PARTS)
+        coat = "white" if facts.get("mouse1_color") == "white" else "black"
+        wall = _MARGIN_CM * pix_per_cm
+        write_video(render_frames(bodies, (width, height), coat=coat, wall=wall), film, fps)
     row = {"lab_id": "Simulated", "video_id": 1, **facts} | {
         "simulated": True,
         "frames_per_second": fps,
@@ -250,10 +266,16 @@ _LABS: dict[str, dict[str, Any]] = {
 _CONDITIONS = {"control": {}, "treated": {"selfgroom": 4.0, "rear": 0.5}}
 
 
-def _recordings(seed: int, split: int, per_lab: int, seconds: float) -> Iterator[Recording]:
+def _video_id(split: int, lab: int, k: int) -> int:
+    return 10 * (2 * k + split) + lab + 101
+
+
+def _recordings(
+    seed: int, split: int, per_lab: int, seconds: float, root: Path, filmed: Collection[int]
+) -> Iterator[Recording]:
     "A video's seed comes from its place, so asking for more videos leaves the first as they were."
     for (lab, (lab_id, setup)), k in itertools.product(enumerate(_LABS.items()), range(per_lab)):
-        video_id, condition = 10 * (2 * k + split) + lab + 101, list(_CONDITIONS)[k % 2]
+        video_id, condition = _video_id(split, lab, k), list(_CONDITIONS)[k % 2]
         facts = {"lab_id": lab_id, "video_id": video_id, "condition": condition}
         names = (
             ["resident", "intruder"] if setup["mice"] == 2 else ["red", "green", "blue", "plain"]
@@ -266,7 +288,13 @@ def _recordings(seed: int, split: int, per_lab: int, seconds: float) -> Iterator
             facts |= {f"mouse{m}_{column}": value for column, value in mouse.items()}
         own = int(np.random.SeedSequence([seed, video_id]).generate_state(1)[0])
         rates = _CONDITIONS[condition]
-        yield simulate_recording(seed=own, seconds=seconds, rates=rates, **setup, **facts)
+        film = None
+        if video_id in filmed:
+            facts["video_path"] = name = f"videos/{video_id}.mp4"
+            film = root / name
+        yield simulate_recording(
+            seed=own, seconds=seconds, rates=rates, film=film, **setup, **facts
+        )
 
 
 def simulate_dataset(
@@ -276,8 +304,10 @@ def simulate_dataset(
     videos_per_lab: int = 4,
     test_videos_per_lab: int = 2,
     seconds: float = 60.0,
+    render: bool | Collection[int] = False,
 ) -> Dataset:
-    "Write three simulated labs' `train` and `test` splits to a new dataset; return `train`."
+    """Write three simulated labs' `train` and `test` splits to a new dataset; return `train`.
+    `render` also films every video, or those with the ids given, into its `videos` folder."""
     _check_seed(seed)
     if videos_per_lab < 1 or test_videos_per_lab < 0:
         raise DataError(
@@ -286,7 +316,17 @@ def simulate_dataset(
         )
     if any((Path(root) / f"{split}.csv").exists() for split in ("train", "test")):
         raise DataError(f"{root} holds a dataset already. Simulate into a new folder.")
-    train = write_dataset(root, _recordings(seed, 0, videos_per_lab, seconds), "train")
+    counts, labs = enumerate((videos_per_lab, test_videos_per_lab)), range(len(_LABS))
+    ids = {_video_id(split, lab, k) for split, n in counts for k in range(n) for lab in labs}
+    filmed = set(render) if isinstance(render, Collection) else ids if render else set()
+    if stray := filmed - ids:
+        raise DataError(f"There is no video {listed(stray)} to render. Try {listed(sorted(ids))}.")
+    home = Path(root)
+    if taken := [k for k in sorted(filmed) if (home / "videos" / f"{k}.mp4").exists()]:
+        raise DataError(f"{root} holds videos/{taken[0]}.mp4 already. Simulate into a new folder.")
+    train = write_dataset(root, _recordings(seed, 0, videos_per_lab, seconds, home, filmed))
     if test_videos_per_lab:
-        write_dataset(root, _recordings(seed, 1, test_videos_per_lab, seconds), "test")
+        write_dataset(
+            root, _recordings(seed, 1, test_videos_per_lab, seconds, home, filmed), "test"
+        )
     return train

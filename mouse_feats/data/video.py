@@ -128,6 +128,12 @@ class Video:
     def annotation_path(self) -> Path:
         return self.root / f"{self.split}_annotation" / self.lab_id / f"{self.video_id}.parquet"
 
+    @property
+    def video_path(self) -> Path | None:
+        "The film that the `video_path` column names, from the dataset's folder; `None` if empty."
+        name = self.fact("video_path")
+        return None if name is None else self.root / str(name)
+
     def fact(self, column: str) -> Any:
         "The row's value in `column`; `None` if the column or the value is absent."
         return None if _is_empty(value := self.row.get(column)) else value
