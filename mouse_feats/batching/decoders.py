@@ -6,15 +6,18 @@
 __all__ = ['decode_file', 'normalise_keypoints', 'UndecodableSample', 'SampleDecoder']
 
 # %% ../../nbs/06_batching/06_decoders.ipynb #29f5e409
+import functools
 import io
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
 
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
@@ -23,6 +26,7 @@ from ..core.files import PathLike
 _PICTURES = ("jpg", "jpeg", "png", "webp")
 
 
+@functools.lru_cache(maxsize=1024)
 def _field(suffix: str) -> tuple[str, str]:
     "The field and the extension of the file `KEY.suffix`."
     name, _, extension = suffix.rpartition(".")
@@ -37,7 +41,7 @@ def _is_a(kind: str, name: str) -> bool:
 def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP"))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("it is not a JPEG, PNG or WebP picture") from None
 
 
@@ -48,6 +52,21 @@ def _image(picture: Image.Image) -> torch.Tensor:
         picture = picture.convert("RGB")
     planes = bytearray().join(picture.tobytes("raw", band) for band in "RGB")
     return torch.frombuffer(planes, dtype=torch.uint8).view(3, picture.height, picture.width)
+
+
+@functools.lru_cache(maxsize=256)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+
+
+def _npy(data: bytes) -> NDArray[Any]:
+    "Parsing a header takes longer than reading a small array, and most samples share theirs."
+    if not data.startswith(b"\x93NUMPY\x01\x00"):
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    start = 10 + int.from_bytes(data[8:10], "little")
+    shape, fortran, dtype = _npy_header(data[8:start])
+    values = np.frombuffer(data, dtype, offset=start)  # which refuses Python objects
+    return values.reshape(shape, order="F" if fortran else "C").copy()
 
 
 def decode_file(suffix: str, data: bytes) -> Any:
@@ -61,7 +80,7 @@ def decode_file(suffix: str, data: bytes) -> Any:
             return _image(picture)
         array = np.array(picture)
     elif extension == "npy":
-        array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        array = _npy(data)
     elif extension == "json":
         return json.loads(data)
     elif extension == "txt":
@@ -88,10 +107,12 @@ def normalise_keypoints(points: Any, width: int, height: int) -> torch.Tensor:
     rows = np.asarray(points.numpy() if torch.is_tensor(points) else points, dtype=np.float64)
     if rows.ndim != 2 or rows.shape[1] != 3:
         raise DataError(f"keypoints are [K, 3] rows of x, y and visibility, not {list(rows.shape)}")
-    xy = rows[:, :2] / (width, height)
-    result = np.empty(rows.shape, np.float32)
-    result[:, :2] = np.where(np.isfinite(xy).all(axis=1, keepdims=True), xy.clip(0, 1), 0)
-    result[:, 2] = ((xy >= 0) & (xy < 1)).all(axis=1) & (rows[:, 2] > 0)
+    result = np.zeros(rows.shape, np.float32)
+    for index, (x, y, visibility) in enumerate(rows.tolist()):  # for a few, quicker than numpy
+        if 0 <= x < width and 0 <= y < height:
+            result[index] = x / width, y / height, visibility > 0
+        elif math.isfinite(x) and math.isfinite(y):
+            result[index, :2] = min(max(x / width, 0), 1), min(max(y / height, 0), 1)
     return torch.from_numpy(result)
 
 # %% ../../nbs/06_batching/06_decoders.ipynb #c25e305e

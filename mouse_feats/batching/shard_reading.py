@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from webdataset.tariterators import base_plus_ext, group_by_keys
 
 from .shard_writer import read_index
@@ -38,7 +38,7 @@ def _matches(text: str) -> list[Path]:
     else:
         try:
             options = list(braceexpand(text, escape=False))
-        except UnbalancedBracesError:
+        except ValueError:  # unbalanced braces
             options = [text]
         if options != [text]:
             return [shard for option in options for shard in _matches(option)]
@@ -81,6 +81,11 @@ def _octal(digits: bytes) -> int:
     return int(digits, 8)
 
 
+def _checksum(header: bytes) -> int:
+    "The sum of the bytes, with those of the checksum itself taken as spaces."
+    return sum(header.translate(None, b"\0")) - sum(header[148:156]) + 8 * ord(" ")
+
+
 def _pax_path(records: bytes) -> bytes:
     "The path among `records`, each of the form `LENGTH key=value` and a newline; else empty."
     while records:
@@ -97,7 +102,7 @@ def _members(file: io.BufferedIOBase, needs: Callable[[str], bool]) -> Iterator[
     "The name and content of each file in a tar; the content is empty if `needs` declines it."
     long_name = b""
     while (header := _take(file, _BLOCK)) != _ZEROS:
-        if _octal(header[148:156]) != sum(header) - sum(header[148:156]) + 8 * ord(" "):
+        if _octal(header[148:156]) != _checksum(header):
             raise OSError("a header is garbled, or it is not a tar file")
         size, kind = _octal(header[124:136]), header[156:157]
         padding = -size % _BLOCK

@@ -1,0 +1,358 @@
+"""The shard loader, against shards made by tarfile and webdataset. Also a torchrun script."""
+
+import gzip
+import io
+import itertools
+import json
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tarfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import webdataset as wds
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from PIL import Image
+
+from mouse_feats.batching.decoders import decode_file
+from mouse_feats.batching.shard_reading import read_shard
+from mouse_feats.batching.shard_writer import write_shards
+from mouse_feats.batching.shards import _deal, shard_loader
+from mouse_feats.core.errors import DataError, DataWarning
+
+
+def write_tar(path, members, **options):
+    with tarfile.open(path, "w", **options) as tar:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def numbered(folder, sizes, broken=()):
+    "Shards of the given sizes, with no index; sample n has the field `cls` n."
+    folder.mkdir(exist_ok=True)
+    numbers = itertools.count()
+    for shard, size in enumerate(sizes):
+        members = {
+            f"{n}.cls": b"?" if n in broken else b"%d" % n for n in itertools.islice(numbers, size)
+        }
+        write_tar(folder / f"part-{shard}.tar", members)
+    return folder
+
+
+def epoch(loader):
+    return [batch["cls"].tolist() for batch in loader]
+
+
+def flat(lists):
+    return list(itertools.chain(*lists))
+
+
+def encoded(array, kind="npy"):
+    file = io.BytesIO()
+    np.save(file, array) if kind == "npy" else Image.fromarray(array).save(file, kind)
+    return file.getvalue()
+
+
+def note_worker(batch):
+    return batch | {"pid": os.getpid(), "draw": (torch.rand(1).item(), np.random.rand())}  # noqa: NPY002
+
+
+def run_rank(folder, context):
+    dist.init_process_group("gloo")
+    seen = {}
+    for name, persistent in (("uneven", False), ("single", True)):
+        loader = shard_loader(
+            folder / name,
+            8,
+            num_workers=2,
+            transform=note_worker,
+            persistent_workers=persistent,
+            multiprocessing_context=context,
+        )
+        seen[name] = []
+        for _ in range(2):
+            batches = []
+            for batch in loader:
+                dist.all_reduce(torch.ones(1))  # as DDP does: a rank with an extra step would hang
+                batches.append((batch["cls"].tolist(), batch["pid"]))
+            seen[name].append(batches)
+    (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(seen))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_two_real_ranks_with_two_workers_each(tmp_path, monkeypatch, context):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if context not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"no {context} on this system")
+    total = 401  # 200 and 201 a rank: 25 batches and 26, unless they are evened out
+    numbered(tmp_path / "uneven", [300, 100, 1])
+    write_shards(({"cls": b"%d" % n} for n in range(total)), tmp_path / "single")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launch += ["--local-addr", "127.0.0.1"]
+    subprocess.run([*launch, __file__, tmp_path, context], check=True, timeout=400)
+    ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
+    for name in ("uneven", "single"):
+        orders = []
+        for first, second in zip(ranks[0][name], ranks[1][name], strict=True):
+            assert len(first) == len(second) == 26
+            assert len({pid for _, pid in first + second}) == 4
+            orders.append(flat(numbers for numbers, _ in first + second))
+            assert sorted(orders[-1]) == list(range(total))
+            assert np.mean(np.abs(np.diff(orders[-1])) == 1) < 0.06  # chance is about 0.02
+        assert np.mean(np.equal(*orders)) < 0.05
+
+
+@settings(max_examples=500)
+@given(st.integers(1, 70), st.integers(1, 9), st.integers(1, 6))
+def test_ranks_get_equally_many_batches_and_every_sample(total, size, world):
+    dealt = [_deal(total, size, rank, world, True, True) for rank in range(world)]
+    steps = -(-total // (size * world))
+    for span, sizes in dealt:
+        assert len(sizes) == steps
+        assert sum(sizes) == len(span)
+        assert all(1 <= each <= size for each in sizes)
+    samples = flat(span for span, _ in dealt)
+    assert set(samples) == set(range(total))
+    assert len(samples) == max(total, steps * world)  # a repeat only where a batch would be empty
+
+
+@given(
+    st.lists(st.integers(0, 12), min_size=1, max_size=4).filter(lambda sizes: sum(sizes) >= 12),
+    st.integers(2, 4),
+    st.integers(1, 3),
+    st.booleans(),
+)
+def test_any_shards_are_shared_exactly(tmp_path_factory, sizes, size, world, partial):
+    folder = numbered(tmp_path_factory.mktemp("shards"), sizes)
+    options = {"world_size": world, "partial_batches": partial, "sample_shuffle": 5}
+    loaders = [shard_loader(folder, size, rank=rank, **options) for rank in range(world)]
+    ranks = [epoch(loader) for loader in loaders]
+    assert {len(batches) for batches in ranks} == {len(loader) for loader in loaders}
+    assert len({len(batches) for batches in ranks}) == 1
+    seen = flat(flat(ranks))
+    left = 0 if partial else sum(sizes) % (size * world)
+    assert len(seen) == len(set(seen)) == sum(sizes) - left
+
+
+def test_fewer_samples_than_ranks(tmp_path):
+    folder = numbered(tmp_path, [1])
+    with pytest.warns(DataWarning, match="repeats one"):
+        assert epoch(shard_loader(folder, 4, rank=0, world_size=2)) == [[0]]
+    ranks = [epoch(shard_loader(folder, 4, rank=r, world_size=2, in_step=False)) for r in (0, 1)]
+    assert ranks == [[], [[0]]]
+    assert epoch(shard_loader(folder, 4, num_workers=2)) == [[0]]
+    with pytest.raises(DataError, match="do not fill a batch"):
+        epoch(shard_loader(folder, 4, partial_batches=False))
+
+
+def test_seed_and_epoch_fix_the_order_and_the_workers_draws(tmp_path):
+    folder = numbered(tmp_path, [9, 9, 9])
+
+    def make(**options):
+        return shard_loader(folder, 4, num_workers=2, transform=note_worker, **options)
+
+    def run(loader):
+        return [(batch["cls"].tolist(), batch["draw"]) for batch in loader]
+
+    before, environment = torch.get_rng_state(), dict(os.environ)
+    fresh, kept = make(), make(persistent_workers=True)
+    epochs = [run(fresh), run(fresh)]
+    assert [run(kept), run(kept)] == epochs
+    assert len({x for _, draw in flat(epochs) for x in draw}) == 2 * 2 * 7
+    next(iter(kept))
+    kept.set_epoch(1)
+    assert run(kept) == epochs[1]
+    assert epoch(make(seed=1)) != [numbers for numbers, _ in epochs[0]]
+    assert flat(epoch(shard_loader(folder, 4, shuffle=False))) == list(range(27))
+    assert torch.equal(before, torch.get_rng_state())
+    assert environment == dict(os.environ)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("total", [1, 10])
+def test_endless_is_even_and_stops_on_break(tmp_path, workers, total):
+    loader = shard_loader(numbered(tmp_path, [total]), 4, infinite=True, num_workers=workers)
+    children = set(multiprocessing.active_children())
+    batches = epoch(itertools.islice(loader, 10))
+    assert np.bincount(flat(batches)).tolist() == [40 // total] * total
+    assert set(multiprocessing.active_children()) <= children
+    assert not [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+    with pytest.raises(TypeError, match="no length"):
+        len(loader)
+
+
+@given(
+    st.lists(st.text("abé_ 9", min_size=1, max_size=60), min_size=1, max_size=4, unique=True),
+    st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
+    st.sampled_from([0, 1, 511, 512, 513]),
+    st.booleans(),
+)
+def test_reader_agrees_with_webdataset(tmp_path_factory, keys, form, size, zipped):
+    keys = [key for key in keys if len(key.encode()) < 90]
+    members = {f"{'d' * 110}/{k}.{end}": k.encode() * size for k in keys for end in ("a", "b.c")}
+    path = write_tar(tmp_path_factory.mktemp("tar") / "a.tar", members, format=form)
+    if zipped:
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    with path.open("rb") as stream:
+        files = wds.tariterators.tar_file_expander([{"url": str(path), "stream": stream}])
+        assert list(read_shard(path)) == list(wds.tariterators.group_by_keys(files))
+
+
+@pytest.mark.parametrize("needed", [True, False])
+def test_every_cut_and_every_bad_header_is_noticed(tmp_path, needed):
+    path = write_tar(tmp_path / "a.tar", {f"{n}.bin": b"x" * 600 for n in range(3)})
+    whole = path.read_bytes()
+    damaged = [whole[:cut] for cut in range(0, 3 * 1536 + 512, 128)]
+    for at in (0, 1536, 3072):
+        damaged += [whole[:at] + fill + whole[at + len(fill) :] for fill in (b"Z", bytes(512))]
+    damaged += [gzip.compress(whole)[:-4], whole + whole, b"text" * 500]
+    for content in damaged:
+        path.write_bytes(content)
+        with pytest.raises(DataError, match=r"a\.tar cannot be read"):
+            list(read_shard(path, lambda suffix: needed))
+
+
+@pytest.mark.parametrize("harm", ["cut", "missing", "shorter", "longer"])
+def test_damage_behind_an_index(tmp_path, harm):
+    shards = write_shards(({"cls": b"%d" % n} for n in range(12)), tmp_path, max_samples=4)
+    if harm == "cut":
+        shards[1].write_bytes(shards[1].read_bytes()[:2048])
+    elif harm == "missing":
+        shards[1].unlink()
+    else:
+        write_tar(shards[1], {f"x{n}.cls": b"0" for n in range(3 if harm == "shorter" else 5)})
+    for workers in (0, 2):
+        with pytest.raises(DataError, match=r"^The shard \S*shard-000001\.tar"):
+            epoch(shard_loader(tmp_path, 2, num_workers=workers, shuffle=False))
+    with pytest.warns(DataWarning, match="1 of 3 shards"):
+        loaders = [shard_loader(tmp_path, 2, on_error="skip", rank=r, world_size=2) for r in (0, 1)]
+    ranks = [epoch(loader) for loader in loaders]
+    assert len(ranks[0]) == len(ranks[1])
+    assert len(loaders[0].skipped_shards) == 1
+    assert sorted(flat(flat(ranks))) == [0, 1, 2, 3, 8, 9, 10, 11]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_undecodable_samples_are_counted_and_ranks_stay_in_step(tmp_path, workers):
+    folder = numbered(tmp_path, [16], broken=range(5))
+    with pytest.raises(DataError, match=r"part-0\.tar, sample '\d': its cls"):
+        epoch(shard_loader(folder, 2, num_workers=workers))
+    options = {"num_workers": workers, "on_error": "skip"}
+    loader = shard_loader(folder, 2, **options)
+    with pytest.warns(DataWarning, match="Skipping"):
+        assert sorted(flat(epoch(loader))) == list(range(5, 16))
+    assert len(loader.skipped_samples) == 5
+    with pytest.warns(DataWarning, match="Skipping"):
+        assert len(epoch(shard_loader(folder, 2, rank=0, world_size=2, **options))) == 4
+    hopeless = numbered(tmp_path / "hopeless", [4], broken=range(4))
+    with pytest.raises(DataError, match="No sample can be decoded"):
+        epoch(shard_loader(hopeless, 2, infinite=True, **options))
+
+
+def test_fields_decode_to_what_was_stored(tmp_path):
+    rng = np.random.default_rng(0)
+    image = rng.integers(0, 256, (10, 20, 3), np.uint8)
+    vertices, mask = rng.integers(0, 60_000, (10, 20), np.uint16), rng.random((10, 20)) < 0.5
+    points = [[5, 5, 2], [20, 5, 1], [-1, 5, 1], [np.nan, 5, 1], [5, 5, np.nan], [0, np.inf, 1]]
+    sample = {
+        "png": image,
+        "side.jpg": image[:8, :8, 0],
+        "mask.png": mask,
+        "body_vertices.png": vertices,
+        "vertices.npy": vertices.astype(">i4"),
+        "depth.npy": np.float32([1.5, 2]),
+        "keypoints.npy": np.array(points),
+        "labels.json": ["rear"],
+    }
+    write_shards([{"__key__": "a", **sample}], tmp_path)
+    (batch,) = shard_loader(tmp_path, 1, rename={"labels": "actions"})
+    assert (batch.pop("__key__"), batch.pop("actions")) == (["a"], [["rear"]])
+    side = batch.pop("side")
+    assert (side.shape, side.dtype) == ((1, 3, 8, 8), torch.uint8)
+    expected = {
+        "image": torch.from_numpy(image).permute(2, 0, 1),
+        "mask": torch.from_numpy(mask),
+        "body_vertices": torch.from_numpy(vertices).long(),
+        "vertices": torch.from_numpy(vertices).long(),
+        "depth": torch.tensor([1.5, 2]),
+        "keypoints": torch.tensor(
+            [[0.25, 0.5, 1], [1, 0.5, 0], [0, 0.5, 0], [0, 0, 0], [0.25, 0.5, 0], [0, 0, 0]]
+        ),
+    }
+    torch.testing.assert_close({k: v[0] for k, v in batch.items()}, expected, rtol=0, atol=0)
+    (batch,) = shard_loader(tmp_path, 1, fields=["image"], channels_last=True)
+    assert set(batch) == {"__key__", "image"}
+    assert batch["image"].is_contiguous(memory_format=torch.channels_last)
+
+
+@given(
+    arrays(st.sampled_from(["?", "u1", ">i2", "<f4", ">f8"]), array_shapes(min_dims=0, min_side=0)),
+    st.booleans(),
+)
+def test_arrays_decode_as_numpy_loads_them(array, transposed):
+    data = encoded(array.T if transposed else array)
+    np.testing.assert_array_equal(decode_file("x.npy", data).numpy(), np.load(io.BytesIO(data)))
+    with pytest.raises(ValueError, match=r"size|EOF"):
+        decode_file("x.npy", data[:-1])
+
+
+def test_optional_unstacked_and_replaced_fields(tmp_path):
+    picture = encoded(np.zeros((10, 20, 3), np.uint8), "PNG")
+    members = {"a.png": picture, "a.keypoints.json": b"[[2, 5, 1]]", "a.x.npy": encoded([1])}
+    members |= {"a.mask.png": picture}
+    members |= {"b.png": picture, "b.keypoints.json": b"broken", "b.x.npy": encoded([1, 2])}
+    path = write_tar(tmp_path / "a.tar", members)
+    (better := tmp_path / "better.json").write_text('{"b": [[10, 1.25, 1]]}')
+    options = {"fields": ["keypoints", "x"], "keypoints_file": better, "shuffle": False}
+    (batch,) = shard_loader(path, 2, optional=["mask"], unstacked=["x"], **options)
+    expected = torch.tensor([[[0.1, 0.5, 1]], [[0.5, 0.125, 1]]])
+    torch.testing.assert_close(batch["keypoints"], expected)
+    assert [x.tolist() for x in batch["x"]] == [[1], [1, 2]]
+    assert batch["mask"][0].shape == (10, 20)
+    assert batch["mask"][1] is None
+    with pytest.raises(DataError, match=r"unstacked.*0: a, 1: b"):
+        list(shard_loader(path, 2, **options))
+    with pytest.raises(DataError, match="sample 'b' has no field 'mask'"):
+        list(shard_loader(path, 2, fields=["mask"]))
+    with pytest.raises(DataError, match="'x' is taken"):
+        list(shard_loader(path, 2, fields=["image", "x"], rename={"image": "x"}))
+
+
+def test_nothing_is_unpickled_and_paths_are_only_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored = pickle.dumps([1])
+    members = {"a.pkl": stored, "a.pth": stored, "a.x.npy": encoded(np.array([{}]))}
+    path = write_tar(tmp_path / "odd [1] {a,b}.tar", members)
+    (batch,) = shard_loader(path, 1, fields=["pkl", "pth"])
+    assert batch["pkl"] == batch["pth"] == [stored]
+    with pytest.raises(DataError, match=r"x\.npy cannot be decoded"):
+        list(shard_loader(path, 1))
+    with pytest.raises(DataError, match="no shard at"):
+        shard_loader("pipe:echo > ran", 1)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_size": 0}, {"num_workers": -1}, {"on_error": "ignore"}, {"rank": 2, "world_size": 2}],
+)
+def test_bad_arguments_are_named(tmp_path, options):
+    with pytest.raises(DataError, match=next(iter(options))):
+        shard_loader(numbered(tmp_path, [1]), **{"batch_size": 1} | options)
+
+
+if __name__ == "__main__":
+    run_rank(Path(sys.argv[1]), sys.argv[2])
