@@ -58,6 +58,14 @@ def _hand_over(batch: Any, ready: torch.cuda.Event, device: torch.device) -> Non
     _map_tensors(lambda x: x.record_stream(stream) if x.device == device else None, batch)
 
 
+def _end_pass(batches: Iterator[Any]) -> None:
+    if isinstance(batches, Generator):
+        batches.close()
+    # A DataLoader's workers stop when its iterator is freed, which an error's traceback prevents.
+    elif hasattr(batches, "_shutdown_workers") and not getattr(batches, "_persistent_workers", 0):
+        batches._shutdown_workers()
+
+
 class DataPrefetcher:
     """The batches of `loader` on `device` (by default CUDA, if there is one), readied one ahead.
 
@@ -112,7 +120,7 @@ class DataPrefetcher:
         wait(list(self._fetching))  # an unfinished pass may share persistent workers with this one
         side = None
         if self.device.type == "cuda":
-            side = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+            side = torch.cuda.Stream(self.device)
             side.wait_stream(torch.cuda.current_stream(self.device))  # for the transform's weights
         batches = iter(self.loader)
         try:
@@ -127,7 +135,5 @@ class DataPrefetcher:
                         _hand_over(batch, ready, self.device)
                     yield batch
         finally:
-            if isinstance(batches, Generator) and batches is not self.loader:
-                batches.close()
-            # An error's traceback leads back here, and must not keep the loader's workers alive.
-            batches = coming = None  # type: ignore[assignment]
+            if batches is not self.loader:  # a caller's own iterator is theirs to end
+                _end_pass(batches)

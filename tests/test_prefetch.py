@@ -1,0 +1,137 @@
+"""The prefetcher gives the loader's batches, stays one ahead, and leaves nothing running."""
+
+import copy
+import dataclasses
+import itertools
+import multiprocessing
+import threading
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from mouse_feats.batching.prefetch import DataPrefetcher
+
+
+class Pair(NamedTuple):
+    x: torch.Tensor
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    pair: Pair
+
+
+def running():
+    threads = {t for t in threading.enumerate() if t.name.startswith("prefetch")}
+    return threads | set(multiprocessing.active_children())
+
+
+def fail_at_two(batch):
+    if batch[0] == 2:
+        raise KeyError("two")
+    return batch
+
+
+leaves = st.none() | st.text(max_size=2) | st.integers(0, 9).map(torch.tensor)
+nests = st.recursive(
+    leaves,
+    lambda x: st.lists(x, max_size=3) | st.tuples(x, x) | st.dictionaries(st.integers(), x),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(nests, max_size=4))
+def test_every_pass_gives_the_loaders_batches(batches):
+    prefetcher = DataPrefetcher(batches, device="cpu")
+    assert repr(list(prefetcher)) == repr(list(prefetcher)) == repr(batches)
+
+
+def test_nested_tensors_move_and_the_original_is_untouched():
+    batch = {"a": [Box(Pair(torch.ones(2, 3, 4, 4), "n"))], "b": torch.ones(2)}
+    (moved,) = DataPrefetcher([batch], channels_last=True, device="meta")
+    pair = moved["a"][0].pair
+    assert (pair.x.is_meta, pair.name, moved["b"].is_meta) == (True, "n", True)
+    assert pair.x.stride() == (48, 1, 12, 3)
+    assert not batch["a"][0].pair.x.is_meta
+
+
+def test_exactly_one_batch_is_readied_while_this_one_is_in_use():
+    ready = [threading.Event() for _ in range(4)]
+    batches = iter(DataPrefetcher(range(4), lambda k: ready[k].set(), device="cpu"))
+    next(batches)
+    assert ready[1].wait(30)
+    batches.close()
+    assert not ready[2].is_set()
+
+
+def test_the_rest_is_the_loaders():
+    class Epochs(list):
+        def set_epoch(self, epoch):
+            self[:] = [epoch, epoch]
+
+    prefetcher = DataPrefetcher(Epochs(), device="cpu")
+    prefetcher.set_epoch(7)
+    assert (len(prefetcher), list(copy.deepcopy(prefetcher))) == (2, [7, 7])
+    assert not hasattr(prefetcher, "sampler")
+    endless = DataPrefetcher(itertools.count(), device="cpu")
+    assert endless
+    with pytest.raises(TypeError):
+        len(endless)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("how", ["break", "step", "transform", "loader"])
+def test_nothing_is_left_running(workers, how):
+    before, seen = running(), []
+    collate = fail_at_two if how == "loader" else None
+    loader = DataLoader(range(50), num_workers=workers, collate_fn=collate)
+    prefetcher = DataPrefetcher(loader, fail_at_two if how == "transform" else None, device="cpu")
+
+    def train():
+        for batch in prefetcher:
+            if how == "break" and batch[0] == 2:
+                break
+            seen.append(int(fail_at_two(batch)[0]))
+
+    if how == "break":
+        train()
+    else:
+        with pytest.raises(KeyError, match="two") as kept:
+            train()
+        assert kept.tb is not None  # a traceback that is still held keeps no worker
+    assert seen == [0, 1]
+    assert running() <= before
+
+
+def test_the_loaders_own_error_arrives_after_its_batches():
+    error, seen = OSError("gone"), []
+
+    def loader():
+        yield from range(3)
+        raise error
+
+    with pytest.raises(OSError, match="gone") as caught:
+        seen.extend(DataPrefetcher(loader(), device="cpu"))
+    assert (caught.value, seen) == (error, [0, 1, 2])
+
+
+def test_a_pass_after_an_unfinished_one_is_whole_with_persistent_workers():
+    loader = DataLoader(range(6), num_workers=1, persistent_workers=True)
+    prefetcher = DataPrefetcher(loader, device="cpu")
+    unfinished = iter(prefetcher)
+    next(unfinished)
+    assert [int(batch) for batch in prefetcher] == list(range(6))
+
+
+@pytest.mark.gpu
+def test_batches_from_the_side_stream_are_whole():
+    loader = (torch.full((4, 3, 512, 512), k, dtype=torch.uint8) for k in range(100))
+    batches = DataPrefetcher(loader, lambda x: x.float() * 2, channels_last=True, device="cuda")
+    ends = torch.stack([torch.stack(batch.aminmax()) for batch in batches])
+    assert ends.tolist() == [[2 * k, 2 * k] for k in range(100)]
