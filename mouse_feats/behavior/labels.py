@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..data.bouts import Behavior
 from ..data.dataset import Dataset
-from ..data.spans import Span, common_spans, merge_spans
+from ..data.spans import Span, common_spans, covered, merge_spans
 from ..data.video import Video
 
 # %% ../../nbs/04_behavior/01_labels.ipynb #cc4520dc
@@ -86,11 +86,6 @@ def read_labels(videos: Dataset) -> list[VideoLabels]:
     return found
 
 # %% ../../nbs/04_behavior/01_labels.ipynb #7e77a3c9
-def _covered(spans: Sequence[Span], frames: NDArray[np.int64]) -> NDArray[np.bool_]:
-    starts, stops = np.sort(np.array(spans, np.int64).reshape(-1, 2), 0).T
-    return np.searchsorted(starts, frames, "right") > np.searchsorted(stops, frames, "right")
-
-
 class Timeline:
     """Labels for `actions`, as stretches: each has a `pair`, a `start` frame, a `length`, and
     `states` [actions] of 1, 0 or UNKNOWN. `pairs` [P, 3] holds video id, agent and target."""
@@ -109,9 +104,9 @@ class Timeline:
                 every = [span for spans in (one.scored, *own.values()) for span in spans]
                 edges = np.unique([0, *np.minimum(every, one.scored[-1][1]).ravel()])
                 state = np.full((len(edges), len(self.actions)), UNKNOWN, np.int8)
-                scored = _covered(one.scored, edges)
+                scored = covered(one.scored, edges)
                 for column, spans in own.items():
-                    state[scored, column] = _covered(spans, edges[scored])
+                    state[scored, column] = covered(spans, edges[scored])
                 pairs.append((one.video.video_id, *pair))
                 rates.append(one.video.fps)
                 starts.append(edges)

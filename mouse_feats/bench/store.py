@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 
 from .lookup import _queries, _random_walks
-from .timing import describe_machine, time_in_turns
+from .timing import describe_machine, peak_bytes, time_in_turns
 from ..core.devices import pick_device
 from ..core.errors import DataError
 from ..core.memory import format_bytes
@@ -52,13 +52,6 @@ def _write_corpus(root: Path, videos: int, frames: int, seed: int) -> None:
             shutil.copyfile(source, video.tracking_path)
 
 # %% ../../nbs/11_bench/03_store.ipynb #fbd7cf10
-def _peak_bytes() -> int | None:
-    try:  # getrusage would start from the peak of the parent process
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    except (OSError, IndexError):
-        return None
-
-
 def _measure(
     root: str, device: str, videos: int, frames: int, batch_size: int, repeats: int, seed: int
 ) -> dict[str, Any]:
@@ -73,10 +66,10 @@ def _measure(
         began = time.perf_counter()
         some = load_dataset(root)[:count]
         lookup = FeaturesLookup(some, features, None, chosen, progress=False, cache=path)
-        return lookup, {"seconds": time.perf_counter() - began, "peak_bytes": _peak_bytes()}
+        return lookup, {"seconds": time.perf_counter() - began, "peak_bytes": peak_bytes()}
 
     make(1)  # compiles
-    result: dict[str, Any] = {"machine": describe_machine(chosen), "idle_bytes": _peak_bytes()}
+    result: dict[str, Any] = {"machine": describe_machine(chosen), "idle_bytes": peak_bytes()}
     result["build_cache"] = make(videos, cache)[1]
     whole, result["build"] = make(videos)
     mapped, reopening = make(videos, cache)

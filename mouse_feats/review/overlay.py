@@ -18,7 +18,6 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from ..core.errors import DataError
 from ..data.bouts import Behavior
 from mouse_feats.data.drawing import (
     AGENT_COLOR,
@@ -27,53 +26,16 @@ from mouse_feats.data.drawing import (
     draw_skeleton,
     skeleton_edges,
 )
+from ..data.film import open_film, points_fit, some_points, stated_size
 from ..data.tracks import Tracks
 from ..data.video import Video
 from ..video.reader import VideoReader
 
 # %% ../../nbs/08_review/00_overlay.ipynb #f016e64f
-def _stated_size(video: Video) -> tuple[int, int] | None:
-    cells = pd.Series([video.fact(f"video_{side}_pix") for side in ("width", "height")])
-    width, height = pd.to_numeric(cells, errors="coerce").astype(float)
-    return (round(width), round(height)) if 1 <= width < 1e6 and 1 <= height < 1e6 else None
-
-
-def _some_points(tracks: Tracks) -> NDArray[np.float32]:
-    points = tracks.xy[np.isfinite(tracks.xy).all(axis=-1)]
-    return np.asarray(points[:: len(points) // 100_000 + 1])
-
-
-def _fit(points: NDArray[np.float32], size: tuple[int, int]) -> bool:
-    outside = (np.abs(points / np.array(size) - 0.5) > 0.55).any(axis=1)
-    return bool(outside.sum() <= 0.1 * len(points))
-
-
-def _open_film(video: Video, tracks: Tracks) -> VideoReader | None:
-    if (path := video.video_path) is None:
-        return None
-    way_out = (
-        f"Correct video_path for video {video.video_id} in {video.root / video.split}.csv, "
-        "or empty it to draw on a plain arena."
-    )
-    if not path.exists():
-        raise DataError(f"{path} is missing. {way_out}")
-    film, frames = VideoReader(path), len(tracks.xy)
-    # Without cnt_frames the tracks end at their last point, and the film may go on.
-    if len(film) < frames or (video.cnt_frames and len(film) > frames):
-        raise DataError(f"{path} has {len(film)} frames, but its tracks have {frames}. {way_out}")
-    height, width = film.size
-    picture = f"{path} is {width} x {height} pixels"
-    if (stated := _stated_size(video)) and stated != (width, height):
-        raise DataError(f"{picture}, but was tracked at {stated[0]} x {stated[1]}. {way_out}")
-    if not stated and not _fit(_some_points(tracks), (width, height)):
-        raise DataError(f"{picture}, and many tracked points lie outside it. {way_out}")
-    return film
-
-
 def _plain_view(video: Video, tracks: Tracks) -> tuple[NDArray[Any], NDArray[Any]]:
     "The corner and size of the camera's picture if they are known, or else of the tracks."
-    points, stated = _some_points(tracks), _stated_size(video)
-    if not len(points) or (stated and _fit(points, stated)):
+    points, stated = some_points(tracks), stated_size(video)
+    if not len(points) or (stated and points_fit(points, stated)):
         return np.zeros(2), np.array(stated or (1, 1))
     low, high = np.quantile(points, [0.001, 0.999], axis=0)
     margin = 0.08 * (high - low).max() or 1.0
@@ -129,10 +91,10 @@ def _caption(video: Video, behavior: Behavior, confidence: float, width: int) ->
 def _tag_places(xy: NDArray[Any], fps: float) -> tuple[NDArray[Any], NDArray[Any]]:
     """For one or two animals' `xy` [frames, animals, parts, 2]: a steady point beside each, and
     the way from the animal to it. That is away from the other, so that a tag hides neither."""
-    centre = np.ma.median(np.ma.masked_invalid(xy), axis=2).filled(np.nan)
-    table = pd.DataFrame(centre.reshape(len(xy), -1))
+    by_part = pd.DataFrame(np.moveaxis(xy, 2, 0).reshape(xy.shape[2], -1))
+    table = pd.DataFrame(by_part.median().to_numpy().reshape(len(xy), -1))
     steady = table.rolling(max(round(fps / 4), 1), min_periods=1, center=True).mean()
-    centre = steady.to_numpy().reshape(centre.shape)
+    centre = steady.to_numpy().reshape(len(xy), -1, 2)
     spread = np.linalg.norm(xy - centre[:, :, None], axis=-1)
     reach = 1.3 * np.nanquantile(spread, 0.8) if np.isfinite(spread).any() else 0.0
     away = np.nan_to_num(centre - centre[:, ::-1]) - np.array([0, 1e-3])
@@ -145,7 +107,9 @@ class Scene:
 
     def __init__(self, video: Video) -> None:
         self.video, self.tracks = video, video.tracks()
-        self._film, self._edges = _open_film(video, self.tracks), skeleton_edges(self.tracks)
+        self._film, self._edges = None, skeleton_edges(self.tracks)
+        if video.video_path is not None:
+            self._film = open_film(video, self.tracks, "draw on a plain arena")
         if self._film is None:
             self._corner, extent = _plain_view(video, self.tracks)
         else:
@@ -156,8 +120,8 @@ class Scene:
 
     def _pictures(self, shown: range) -> Iterator[Image.Image]:
         if self._film is not None:
-            for frame in self._film.frames(shown):
-                yield Image.fromarray(frame).resize(self._size, Image.Resampling.BILINEAR)
+            with VideoReader(self._film.path, resize=self._size[::-1]) as film:
+                yield from map(Image.fromarray, film.frames(shown))
             return
         arena, (width, height) = Image.new("RGB", self._size, "#33363B"), self._size
         pen = ImageDraw.Draw(arena)
@@ -183,6 +147,11 @@ class Scene:
                 if np.isfinite(places[t, k]).all():
                     corner = places[t, k] + (away[t, k] - 1) * np.array(tag.size) / 2
                     x, y = corner.clip(0, np.subtract(self._size, tag.size))
+                    # A pointer, as the tag may lie over a bystander.
+                    middle, points = (x + tag.width / 2, y + tag.height / 2), xy[t, slots[k]]
+                    gaps = np.nan_to_num(np.linalg.norm(points - middle, axis=1), nan=np.inf)
+                    if gaps.min() < _WIDEST:
+                        ImageDraw.Draw(picture).line((*middle, *points[gaps.argmin()]), colors[k])
                     picture.paste(tag, (round(x), round(y)))
             for k in reversed(range(len(cast))):
                 draw_skeleton(picture, xy[t, slots[k]], self._edges, colors[k])
