@@ -37,6 +37,14 @@ def _video(args: Namespace) -> None:
     show(args, result, format_video(result))
 
 
+def _shards(args: Namespace) -> None:
+    "Time the shard loader beside stock webdataset, with its memory and prefetch."
+    from mouse_feats.bench.shards import bench_shards, format_shards
+
+    result = bench_shards()
+    show(args, result, format_shards(result))
+
+
 def add_commands(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="Measure speed beside a baseline.")
     parts = bench.add_subparsers(metavar="PART", required=True)
@@ -48,3 +56,4 @@ def add_commands(commands: Commands) -> None:
     add = add_command(parts, "video", _video, "bench video videos/*.mp4", "json").add_argument
     add("videos", metavar="VIDEOS", nargs="*", help="video files (default: a simulated one)")
     add("--repeats", metavar="N", type=int, default=1, help="take the median of N runs")
+    add_command(parts, "shards", _shards, "bench shards", "json")
