@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
@@ -38,8 +39,9 @@ def _plain(name: str) -> str:
 def _distances(xy: NDArray[Any]) -> NDArray[np.float64]:
     "The median distance [parts, parts] over a sample of poses; infinite if never seen together."
     poses = xy[:: len(xy) // 200 + 1].reshape(-1, *xy.shape[2:])
-    apart = np.ma.masked_invalid(np.linalg.norm(poses[:, :, None] - poses[:, None], axis=-1))
-    return np.asarray(np.ma.filled(np.ma.median(apart, axis=0), np.inf), np.float64)
+    apart = np.linalg.norm(poses[:, :, None] - poses[:, None], axis=-1)
+    usual = pd.DataFrame(apart.reshape(len(poses), -1)).median().fillna(np.inf)
+    return usual.to_numpy(np.float64).reshape(apart.shape[1:])
 
 
 def skeleton_edges(tracks: Tracks) -> Edges:

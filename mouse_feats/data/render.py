@@ -59,7 +59,9 @@ def draw_mouse(
     discs(xy[11], length / 50, skin)
     outward = xy[:8] - xy[:8].mean(axis=0)
     outward *= 0.03 * length / np.maximum(np.hypot(*outward.T), 1e-6)[:, None]
-    pen.polygon((_CURVE @ (xy[:8] + outward)).ravel().tolist(), fur, edge)
+    body = (_CURVE @ (xy[:8] + outward)).ravel().tolist()
+    pen.polygon(body, fur)
+    pen.line(body + body[:2], edge)  # Pillow skips an outline in the fill's colour, as a mask's is
     discs(ears + 0.15 * (ears - ears[::-1]), 0.06 * length, skin)
     discs(0.5 * (ears + nose), 0.012 * length, eye)
     discs(nose, 0.022 * length, skin)
