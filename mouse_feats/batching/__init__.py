@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mouse_feats.batching.collation import collate_eval as collate_eval
     from mouse_feats.batching.config import DatasetConfig as DatasetConfig
     from mouse_feats.batching.data_module import DataModule as DataModule
+    from mouse_feats.batching.file_loader import Sample as Sample
     from mouse_feats.batching.prefetch import DataPrefetcher as DataPrefetcher
     from mouse_feats.batching.shard_writer import write_shards as write_shards
     from mouse_feats.batching.shards import shard_loader as shard_loader
@@ -31,6 +32,7 @@ __getattr__, __dir__ = lazy_names(
         "config": "DatasetConfig",
         "assets": "load_asset",
         "data_module": "DataModule",
+        "file_loader": "Sample",
         "shards": "shard_loader",
         "shard_writer": "write_shards",
         "prefetch": "DataPrefetcher",
