@@ -7,6 +7,7 @@ __all__ = ['BOUT_COLUMNS', 'mouse_number', 'Behavior', 'check_bouts', 'no_bouts'
 
 # %% ../../nbs/01_data/01_bouts.ipynb #0481cbbd
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,13 @@ import pandas as pd
 from ..core.errors import DataError
 from ..core.files import PathLike
 from mouse_feats.data.tables import (
+    find_header,
+    read_cells,
     read_table,
     refuse_rows,
     require_columns,
+    to_numbers,
+    to_seconds,
     whole_numbers,
     write_table,
 )
@@ -46,7 +51,7 @@ class Behavior(NamedTuple):
             raise DataError(
                 f"'{agent},{target},{action}' is not like mouse1,mouse2,attack or mouse1,self,rear."
             )
-        return cls(doer, other, str(action).strip())
+        return cls(doer, other, unicodedata.normalize("NFC", str(action).strip()))
 
     @property
     def names(self) -> tuple[str, str, str]:
@@ -63,7 +68,12 @@ class Behavior(NamedTuple):
 
 # %% ../../nbs/01_data/01_bouts.ipynb #6707b3b5
 BOUT_COLUMNS = ["video_id", "agent_id", "target_id", "action", "start_frame", "stop_frame"]
-_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_NAMES = ["action", "agent_name", "target_name", "video_name"]
+_OPTIONAL = ["row_id", "start_s", "stop_s", "confidence", "trained_on", *_NAMES]
+_FLAGS = {  # a spreadsheet saves True and False in its own language
+    **dict.fromkeys(["true", "1", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"], True),
+    **dict.fromkeys(["false", "0", "falsch", "faux", "falso", "onwaar"], False),
+}
 
 
 def _mouse_names(column: pd.Series, source: object, solo: bool) -> pd.Series:
@@ -88,7 +98,7 @@ def check_bouts(bouts: pd.DataFrame, source: object = "The bouts table") -> pd.D
     refuse_rows(
         stop < start, clean["stop_frame"], source, "so the bout ends before it starts. Correct it"
     )
-    clean["action"] = bouts["action"].astype(str).str.strip()
+    clean["action"] = bouts["action"].astype(str).str.strip().str.normalize("NFC")
     unnamed = bouts["action"].isna().to_numpy() | (clean["action"] == "").to_numpy()
     refuse_rows(unnamed, bouts["action"], source, "and must name what was done")
     agents = _mouse_names(bouts["agent_id"], source, solo=False)
@@ -111,7 +121,11 @@ def read_bouts(bouts: PathLike | pd.DataFrame) -> pd.DataFrame:
     "Checked bouts from a CSV file, or from a table that is already in memory."
     if isinstance(bouts, pd.DataFrame):
         return check_bouts(bouts)
-    return check_bouts(read_table(bouts, text=["action", "agent_name", "target_name"]), bouts)
+    table = read_table(bouts, text=_NAMES, columns=BOUT_COLUMNS + _OPTIONAL)
+    for name, read in (("start_s", to_seconds), ("stop_s", to_seconds), ("confidence", to_numbers)):
+        if name in table:
+            table[name] = read(table[name], bouts)
+    return check_bouts(table, bouts)
 
 
 def check_bouts_path(path: PathLike) -> None:
@@ -119,10 +133,16 @@ def check_bouts_path(path: PathLike) -> None:
     path = Path(path)
     if path.is_dir():
         raise DataError(f"{path} is a folder. Give the name of a file to write.")
+    if path.suffix.lower() in (".xlsx", ".xls"):
+        raise DataError(
+            f"{path} is a workbook's name, and bouts are written as CSV. End it in .csv."
+        )
     if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            header = file.readline(10_000)
-        if not all(name.encode() in header for name in BOUT_COLUMNS):
+        try:
+            _, header = find_header(read_cells(path, limit=100), BOUT_COLUMNS)
+        except DataError:
+            header = []
+        if not set(BOUT_COLUMNS) <= set(header):
             raise DataError(f"{path} exists, and is not a bouts file. Choose another name.")
 
 

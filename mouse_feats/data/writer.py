@@ -19,8 +19,14 @@ import pyarrow.parquet as pq
 from ..core.errors import DataError
 from ..core.files import PathLike, atomic_file, sole_writer, write_json
 from .bouts import Behavior, check_bouts
-from .dataset import DATASET_VERSION, Dataset, check_version, load_dataset
-from .tables import read_table, write_table
+from mouse_feats.data.dataset import (
+    DATASET_VERSION,
+    Dataset,
+    check_version,
+    load_dataset,
+    read_split_table,
+)
+from .tables import write_table
 from .tracks import Tracks, write_tracks
 from .video import Video, check_name
 
@@ -73,8 +79,8 @@ def write_dataset(root: PathLike, recordings: Iterable[Recording], split: str = 
         rows: list[Mapping[Any, Any]] = []
         taken: set[int] = set()
         if path.exists():
-            rows += read_table(path, text=True).to_dict("records")
-            taken = {video.video_id for video in Dataset(read_table(path), folder, split)}
+            rows += read_split_table(path, as_text=True).to_dict("records")
+            taken = {video.video_id for video in Dataset(read_split_table(path), folder, split)}
         written: list[Path] = []
         try:
             for recording in recordings:
