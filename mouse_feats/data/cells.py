@@ -41,6 +41,8 @@ class Cells:
         "The decimal mark that the first thousand rows show; `None` if they leave it open."
         cells = set(chain.from_iterable(islice(self.rows.values(), 1000)))
         marked = [cell for cell in cells if re.fullmatch(r"[-+]?[\d:]+[.,]\d+", cell)]
+        if self.delimiter == "," and any("." in cell for cell in marked):
+            return "."  # a quoted 1,2 is then more likely a list
         sure = [cell for cell in marked if not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell)]
         marks = {"," if "," in cell else "." for cell in sure}
         if not marks and self.delimiter == ";" and any("," in cell for cell in marked):

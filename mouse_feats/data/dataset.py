@@ -135,10 +135,14 @@ def read_split_table(path: Path, as_text: bool = False) -> pd.DataFrame:
     for name in table.columns.intersection(["frames_per_second", *_MEASURES, *_TIMES]):
         if not pd.api.types.is_numeric_dtype(table[name]):
             table[name] = (to_seconds if name in _TIMES else to_numbers)(table[name], path)
+    rates = table["frames_per_second"]
+    refuse_rows(rates.isna().to_numpy(), rates, path, "and must be the video's frame rate")
     if not as_text:
         return table
     cells = read_table(path, text=True, columns=columns)
-    for name in table.select_dtypes("number"):  # a decimal comma would not survive among commas
+    for name in table.select_dtypes(
+        "number"
+    ).columns:  # a decimal comma would not survive among commas
         local = cells[name].str.contains(r"[^-+.\deE]", na=False)
         cells[name] = cells[name].mask(local, table[name].astype(str))
     return cells

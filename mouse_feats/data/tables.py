@@ -7,6 +7,7 @@ __all__ = ['write_table', 'require_columns', 'refuse_rows', 'to_numbers', 'to_se
            'read_table']
 
 # %% ../../nbs/01_data/00_tables.ipynb #64fc35e4
+import csv
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -38,8 +39,13 @@ def write_table(table: pd.DataFrame, path: PathLike) -> None:
         if not pd.api.types.is_numeric_dtype(table[name]):
             safe[name] = table[name].astype(object).map(_guard)
     safe.columns = pd.Index([_guard(name) for name in table.columns])
+    texts = safe.select_dtypes(exclude="number").to_numpy().flat
+    returns = any(isinstance(text, str) and "\r" in text for text in texts)  # left bare by csv
     with atomic_file(path) as draft:
-        safe.to_csv(draft, index=False, lineterminator="\n")
+        if len(safe.columns) == 1 or returns:  # with no commas, a semicolon would be the delimiter
+            safe.to_csv(draft, index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        else:
+            safe.to_csv(draft, index=False, lineterminator="\n")
 
 # %% ../../nbs/01_data/00_tables.ipynb #2f3e8c2a
 def require_columns(found: Iterable[object], wanted: Iterable[str], source: object) -> None:
@@ -180,7 +186,8 @@ def _columns(
     first, header = find_header(cells, columns := list(columns))
     if not header:
         raise DataError(f"{path} is empty. It needs a row of column names.")
-    again = cells.rows[first] if columns else None  # files joined end to end repeat their header
+    # Files that were joined end to end repeat their header.
+    again = cells.rows[first] if columns and len(header) > 1 else None
     rows = {k: row for k, row in cells.rows.items() if k > first and row != again}
     named = max(k for k, name in enumerate(header, 1) if name)
     even = len({len(row) for row in rows.values()}) == 1
