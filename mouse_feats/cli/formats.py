@@ -24,7 +24,26 @@ def _shard(args: Namespace) -> None:
     print(f"Wrote {frames:,} frames in {len(shards)} shard(s) to {args.out}.")
 
 
+def _export(args: Namespace) -> None:
+    "Write bouts as a BORIS project or per-frame tables, to correct and import again."
+    from mouse_feats.formats.exporter import export_bouts
+
+    paths = export_bouts(args.dataset, args.bouts, args.out, **given(args, "to split overwrite"))
+    print(f"Wrote {paths[0]}." if len(paths) == 1 else f"Wrote {len(paths)} tables to {args.out}.")
+
+
+def _add_export(commands: Commands) -> None:
+    example = "export data bouts.csv --to boris --out review"
+    add = add_command(commands, "export", _export, example, "overwrite", split="test").add_argument
+    add("dataset", metavar="DATASET", help="the dataset that the bouts are of")
+    add("bouts", metavar="BOUTS.csv", help="bouts, as predict writes them")
+    to = "one BORIS project (default), or a table of 0 and 1 for each video"
+    add("--to", choices=["boris", "frames"], help=to)
+    add("--out", metavar="DIR", required=True, help="the folder to write to")
+
+
 def add_commands(commands: Commands) -> None:
+    _add_export(commands)
     example = "shard data --out shards --every 10"
     shard = add_command(commands, "shard", _shard, example, "overwrite", split="train")
     add, size = shard.add_argument, shard.add_mutually_exclusive_group().add_argument
