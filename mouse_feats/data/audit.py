@@ -22,12 +22,27 @@ from tqdm import tqdm
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
 from .bouts import Behavior
-from .dataset import Dataset, check_version, find_splits
+from .cells import read_cells
+from mouse_feats.data.dataset import (
+    _MEASURES,
+    _OTHERS,
+    _TIMES,
+    Dataset,
+    check_version,
+    find_splits,
+    load_dataset,
+)
 from .faults import body_length, find_doubles, find_jumps, find_swaps, runs
 from .findings import Audit, Finding, by_place
 from .spans import Span, common_spans, merge_spans
 from .swaps import SWAP_COLUMNS, undo_swaps
-from .tables import read_table, require_columns, whole_numbers
+from mouse_feats.data.tables import (
+    find_header,
+    require_columns,
+    to_numbers,
+    to_seconds,
+    whole_numbers,
+)
 from .tracks import Points, Tracks
 from .video import Video
 
@@ -68,39 +83,63 @@ def _number(video: Video, column: str) -> float:
 _GOOD_ROW = {"lab_id": "lab", "video_id": 0, "frames_per_second": 1}
 
 
-def _read_rows(root: Path, split: str) -> tuple[list[tuple[Video, bool]], list[str], int]:
-    "Each video that can be located and whether its row is sound, the problems, and a row count."
-    source, videos, problems = root / f"{split}.csv", [], []
+def _cell(name: str, text: str, number: int, source: Path, decimal: str | None) -> object:
+    "The value of one cell of a split's table, checked."
+    cell = pd.Series([text or None], [number], name=name, dtype=object)
+    if name == "video_id":
+        return int(whole_numbers(cell, source)[0])
+    value: object = text
+    if text and name in ("frames_per_second", *_MEASURES, *_TIMES):
+        value = float((to_seconds if name in _TIMES else to_numbers)(cell, source, decimal)[0])
     try:
-        table = read_table(source, text=["lab_id", "video_name", "video_path"])
-        require_columns(table.columns, _GOOD_ROW, source)
+        Video.from_row(_GOOD_ROW | {name: value}, source.parent, source.stem)
     except DataError as error:
-        return [], [str(error)], 0
-    if table.empty:
-        problems.append(f"{source} lists no videos. Add a row for each.")
-    first: dict[int, object] = {}
-    for k, (number, cells) in enumerate(zip(table.index, table.to_dict("records"), strict=True)):
-        row, bad = {str(name): cell for name, cell in cells.items()}, set()
-        try:
-            row["video_id"] = own = int(whole_numbers(table["video_id"].iloc[[k]], source)[0])
-            if first.setdefault(own, number) != number:
-                raise DataError(
-                    f"{source}, row {number}: video_id is {own}, as in row {first[own]}. "
-                    "Give each its own id."
-                )
-        except DataError as error:
-            problems.append(str(error))
-            bad.add("video_id")
-        for name in [name for name in row if name != "video_id"]:
+        raise DataError(f"{source}, row {number}: {error}") from None
+    return value
+
+
+def _salvage(source: Path) -> tuple[list[Video], list[str], int]:
+    "From a table that does not open: the videos that can be located, the problems, a row count."
+    cells, videos, problems = read_cells(source), [], []
+    top, header = find_header(cells, [*_GOOD_ROW, *_MEASURES, *_TIMES, *_OTHERS])
+    require_columns(header, _GOOD_ROW, source)
+    rows = {k: row for k, row in cells.rows.items() if k > top and row != cells.rows[top]}
+    named = max(k for k, name in enumerate(header, 1) if name)
+    first: dict[object, int] = {}
+    for number, texts in rows.items():
+        if len(texts) < named or any(texts[named:]):
+            problems.append(
+                f"{source}, row {number}: {len(texts)} cells under {named} column names. Correct "
+                f"the row; text that holds {cells.delimiter!r} needs double quotes."
+            )
+            continue
+        row, before = {}, len(problems)
+        for name, text in zip(header, texts, strict=False):
             try:
-                Video.from_row(_GOOD_ROW | {name: row[name]}, root, split)
+                row[name] = _cell(name, text, number, source, cells.decimal)
             except DataError as error:
-                problems.append(f"{source}, row {number}: {error}")
-                bad.add(name)
-        if not bad & {"lab_id", "video_id"}:
-            sound = {name: cell for name, cell in row.items() if name not in bad}
-            videos.append((Video.from_row(_GOOD_ROW | sound, root, split), not bad))
-    return videos, problems, len(table)
+                problems.append(str(error))
+        if "video_id" in row and first.setdefault(row["video_id"], number) != number:
+            problems.append(
+                f"{source}, row {number}: video_id is {row['video_id']}, as in row "
+                f"{first[row['video_id']]}. Give each its own id."
+            )
+        elif "video_id" in row and "lab_id" in row:
+            row = _GOOD_ROW | row | {"_unsound": len(problems) > before}
+            videos.append(Video.from_row(row, source.parent, source.stem))
+    return videos, problems, len(rows)
+
+
+def _read_rows(root: Path, split: str) -> tuple[list[Video], list[str], int]:
+    try:
+        videos = list(load_dataset(root, split))
+        return videos, [], len(videos)
+    except DataError as refusal:
+        try:
+            videos, problems, count = _salvage(root / f"{split}.csv")
+        except DataError:
+            videos, problems, count = [], [], 0
+        return videos, problems or [str(refusal)], count
 
 # %% ../../nbs/01_data/13_audit.ipynb #eb6c85c6
 def _read(video: Video) -> tuple[Points | None, pd.DataFrame | None, list[Finding]]:
@@ -132,14 +171,14 @@ def _outside(video: Video, points: Points | None, bouts: pd.DataFrame | None) ->
 
 
 def refuse_errors(videos: Dataset) -> None:
-    """Raise one `DataError` that lists every error in the labelled `videos`. This reads each file
-    once and looks for no warnings. Unlabelled videos, which training leaves out, are passed over."""
+    """Raise one `DataError` that lists every error in `videos`. This reads each file once, looks
+    for no warnings, and passes over the unlabelled videos that training leaves out."""
     errors = []
     for video in videos:
         if video.annotation_path.exists():
             points, bouts, unread = _read(video)
-            errors += [one for one in unread if video.labeled or one.kind == "labels"]
-            errors += [one for one in _outside(video, points, bouts) if one.severity == "error"]
+            wrong = [*unread, *(f for f in _outside(video, points, bouts) if f.severity == "error")]
+            errors += [one for one in wrong if video.labeled or one.kind == "labels"]
     if errors:
         heading = f"{videos.table_path} has {len(errors)} error(s) to correct before training:"
         raise DataError("\n".join([heading, *by_place(errors)]))
@@ -169,6 +208,11 @@ def _faults(
     for a, b in sorted({row[:2] for row in swaps}):
         spans = merge_spans(row[2:] for row in swaps if row[:2] == (a, b))
         problem = f"mouse{a} and mouse{b} seem to have each other's identity."
+        pair = tracks.xy[..., 0][:, [tracks.mice.index(a), tracks.mice.index(b)]]
+        blind = runs(np.any(np.isnan(pair).all(2), axis=1), video.fps)
+        if doubtful := sum(bool(common_spans([span], blind)) for span in spans):
+            problem = f"{problem[:-1]} (one is lost within {doubtful} of the stretches, "
+            problem += "which may have ended unseen)."
         yield _warning("swap", problem, video, [a, b], spans, len(spans))
     for (a, b), spans in find_doubles(tracks, video.fps, length).items():
         seconds = _frames(spans) / video.fps
@@ -242,10 +286,10 @@ def _fingerprint(tracks: Tracks) -> bytes:
     return hashlib.sha256(np.nan_to_num(ordered, copy=False).tobytes()).digest()
 
 
-def _check_video(video: Video, sound: bool) -> _Summary:
+def _check_video(video: Video) -> _Summary:
     points, table, found = _read(video)
     summary, bouts = _Summary(video, found), {} if table is None else _by_behavior(video, table)
-    if not sound:  # times and labels mean nothing until the row is corrected
+    if video.fact("_unsound"):  # times and labels mean nothing until the row is corrected
         return summary
     found += _outside(video, points, table)
     if points is not None:
@@ -258,6 +302,9 @@ def _check_video(video: Video, sound: bool) -> _Summary:
         if length:
             summary.swaps = find_swaps(tracks, video.fps, length)
             found += _faults(video, tracks, length, summary.swaps)
+        else:
+            problem = "With no body length or scale, jumps and swaps could not be looked for."
+            found.append(_warning("scale", problem, video))
         if not np.isnan(tracks.xy).all():
             summary.fingerprint = _fingerprint(tracks)
         if table is not None:
@@ -334,11 +381,9 @@ def check_dataset(path: PathLike, split: str | None = None, *, progress: bool = 
         videos, problems, counts[name] = _read_rows(root, name)
         found += [Finding("table", text, severity="error", split=name) for text in problems]
         shown = tqdm(videos, name, unit="video", leave=False, disable=None if progress else True)
-        own = [_check_video(video, sound) for video, sound in shown]
+        own = [_check_video(video) for video in shown]
         found += [finding for one in own for finding in one.found]
-        found += _coverage(
-            name, [one for one, (_, sound) in zip(own, videos, strict=True) if sound]
-        )
+        found += _coverage(name, [one for one in own if not one.video.fact("_unsound")])
         summaries += own
     swaps = [
         (one.video.video_id, one.video.fact("video_name"), *row)

@@ -12,7 +12,7 @@ import re
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .spans import Span, merge_spans
 from .tracks import Tracks
@@ -44,7 +44,7 @@ def body_length(tracks: Tracks) -> float:
     return max(usual, default=0.0) or math.nan
 
 
-def runs(flags: NDArray[np.bool_], least: float = 1) -> list[Span]:
+def runs(flags: ArrayLike, least: float = 1) -> list[Span]:
     "The stretches of `flags` [frames] that are true for at least `least` frames."
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
     return [(start, stop) for start, stop in edges.tolist() if stop - start >= least]
@@ -68,14 +68,14 @@ def find_jumps(tracks: Tracks, fps: float, length: float) -> NDArray[np.bool_]:
 _BLIND_SECONDS = 0.25  # after longer out of sight, two animals may really have changed places
 
 
-def _exchanges(a: NDArray[Any], b: NDArray[Any], fps: float, length: float) -> list[int]:
-    "The frames at which tracks `a` and `b` [frames, parts] take over each other's animal."
+def _exchanges(a: NDArray[Any], b: NDArray[Any], fps: float, length: float) -> dict[int, float]:
+    "When tracks `a` and `b` [frames, parts] take over each other's animal, and the misfit, 0 to 1."
     shown = (~np.isnan(a - b)).sum(1)
     seen = np.flatnonzero((shown > 0) & (3 * shown >= shown.max()))
     arrow = (a - b)[seen]
     kept, turned = _mean(np.abs(arrow[1:] - arrow[:-1])), _mean(np.abs(arrow[1:] + arrow[:-1]))
     soon = np.diff(seen) <= max(_BLIND_SECONDS * fps, 1)
-    found = []
+    found = {}
     for k in np.flatnonzero(soon & (kept > 0.5 * length) & (turned < 0.5 * kept)):
         before, after = seen[k : k + 2]
         was = np.concatenate([a[before], b[before]])
@@ -84,7 +84,7 @@ def _exchanges(a: NDArray[Any], b: NDArray[Any], fps: float, length: float) -> l
         cross = _mean(np.abs(np.hstack([theirs, ours]) - was))
         if cross[-1] < 0.8 * stay[-1]:  # the few points of the frames between say just when
             gain = np.nan_to_num(stay - cross)[::-1].cumsum()
-            found.append(int(after - gain.argmax()))
+            found[int(after - gain.argmax())] = float(cross[-1] / stay[-1])
     return found
 
 
@@ -92,11 +92,16 @@ def find_swaps(tracks: Tracks, fps: float, length: float) -> list[tuple[int, int
     """Rows of `mouse_a, mouse_b, start_frame, stop_frame` which, undone in order, keep each track
     on the animal that it began with. A swap that is not seen to end runs to the last frame."""
     places, count = _places(tracks), len(tracks.mice)
-    events = sorted(
-        (frame, a, b)
+    candidates = sorted(
+        (frame, misfit, a, b)
         for a, b in itertools.combinations(range(count), 2)
-        for frame in _exchanges(places[:, a], places[:, b], fps, length)
+        for frame, misfit in _exchanges(places[:, a], places[:, b], fps, length).items()
     )
+    events, taken = [], set[tuple[int, int]]()
+    for frame, _, a, b in candidates:  # in a crowd, a track goes to the partner that fits best
+        if taken.isdisjoint(both := {(frame, a), (frame, b)}):
+            taken |= both
+            events.append((frame, a, b))
     rows: list[list[int]] = []
     held = list(range(count))  # the animal that each track holds
     for (start, a, b), (stop, _, _) in itertools.pairwise([*events, (len(places), 0, 0)]):
