@@ -354,7 +354,8 @@ def _export_events(part: Sheet, tabular: bool, where: str) -> tuple[list[Event],
 
 def read_boris_export(rows: Rows, header: int, source: Path) -> list[Observation]:
     "The observations of an export whose column names are in row `header` of `rows`."
-    sheet, found = Sheet.under(header, rows, source), []
+    sheet = Sheet.under(header, rows, source)
+    found: list[Observation] = []
     preamble = {k: row for k, row in rows.items() if k < header}
     tabular = boris_layout(sheet.names) == "boris-tabular"
     actions, subjects = sheet.column("behavior").unique(), sheet.column("subject").unique()

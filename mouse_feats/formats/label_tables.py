@@ -185,7 +185,8 @@ def is_frame_table(header: Sequence[str], below: Sequence[Sequence[str]]) -> boo
         for k, key in enumerate(keys)
         if key not in _ASIDE
     ]
-    if set(keys) & set(f"{_FRAME} {_TIME}".split()):
+    numbered = not header[0] and all(row[0].isdigit() for row in below)
+    if numbered or set(keys) & set(f"{_FRAME} {_TIME}".split()):
         return any(cells <= _FLAGS.keys() for cells in flags)
     named = {0, *(k for k, key in enumerate(keys) if key)}  # a title names too few columns
     fits = all(k in named for row in below for k, cell in enumerate(row) if cell)

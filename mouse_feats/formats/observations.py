@@ -61,7 +61,8 @@ class Observation:
         if not 0 < fps <= 1e6:
             raise DataError(f"The frame rate is {fps}. Give the video's frame rate, above 0.")
         exact = np.asarray(times, float).clip(0, 1e9) * (fps if self.unit == "seconds" else 1)
-        return np.floor(exact + 0.500001).astype(np.int64)  # halves go up, whatever the float error
+        # Halves go up, whichever side of them the product's rounding error falls.
+        return np.asarray(np.floor(exact + 0.500001), np.int64)
 
     def in_frames(self, fps: float) -> pd.DataFrame:
         "`events` with `start_frame` and `stop_frame`. The briefest event covers one frame."
