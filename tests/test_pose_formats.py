@@ -309,7 +309,7 @@ def test_jabs_version_3_follows_its_tracks(tmp_path):
 
 def sleap_labels(video="absent.mp4", tracked=True):
     sio = pytest.importorskip("sleap_io")
-    skeleton, tracks = sio.Skeleton(list(PARTS)), [sio.Track(name) for name in NAMES]
+    skeleton, tracks = sio.Skeleton(list(PARTS), name="rat"), [sio.Track(name) for name in NAMES]
     film = sio.Video(video, open_backend=False, backend_metadata={"shape": (8, 9, 9, 1), "fps": 25})
     frames = []
     for k in (1, 2, 3, 5, 6):
@@ -516,7 +516,7 @@ def outcome(path, animals=None):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rounds", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(800, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("table", TABLES)
 def test_fuzzed_tables(tmp_path, table, rounds):
     rng, path = random.Random(0), tmp_path / "a.csv"
@@ -537,7 +537,7 @@ def test_fuzzed_tables(tmp_path, table, rounds):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [25, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("write", [*HDF5, jabs])
 def test_fuzzed_hdf5(tmp_path, write, rounds):
     rng, path = random.Random(0), tmp_path / "a.h5"

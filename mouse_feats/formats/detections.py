@@ -53,10 +53,10 @@ def frame_numbers(values: NDArray[Any], source: object) -> _Ints:
 
 # %% ../../nbs/07_formats/01_detections.ipynb #434b7678
 def _seen(found: Detections, source: object) -> Detections:
-    "Placeholders made NaN, and rows with no point left out."
+    "Placeholders made NaN, in place, and rows with no point left out."
     with np.errstate(over="ignore", invalid="ignore"):
-        xy = found.xy.astype(np.float32)
-        sure = None if found.confidence is None else found.confidence.astype(np.float32)
+        xy = found.xy.astype(np.float32, copy=False)
+        sure = None if found.confidence is None else found.confidence.astype("f4", copy=False)
     for values in (xy,) if sure is None else (xy, sure):
         if (vast := np.abs(values) > 1e9).any():
             frame = found.frame[np.argwhere(vast)[0, 0]]
@@ -70,21 +70,17 @@ def _seen(found: Detections, source: object) -> Detections:
     if sure is not None:
         lost |= sure == -1
         sure[lost] = np.nan
-    xy[np.nonzero(lost)] = np.nan
+    x[lost] = y[lost] = np.nan
     notes = found.notes
     if count := np.count_nonzero(lost) - np.count_nonzero(empty):
         notes += (f"{count:,} points written as (0, 0) or -1 count as missing.",)
     if not (kept := ~lost.all(1)).any():
         raise DataError(f"{source} holds no points. Track the video again, or leave it out.")
-    rows = slice(None) if kept.all() else kept
-    return replace(
-        found,
-        frame=found.frame[rows],
-        track=found.track[rows],
-        xy=xy[rows],
-        confidence=None if sure is None else sure[rows],
-        notes=notes,
-    )
+    frame, track = found.frame, found.track
+    if not kept.all():
+        frame, track, xy = frame[kept], track[kept], xy.compress(kept, 0)
+        sure = None if sure is None else sure.compress(kept, 0)
+    return replace(found, frame=frame, track=track, xy=xy, confidence=sure, notes=notes)
 
 # %% ../../nbs/07_formats/01_detections.ipynb #2f8eb690
 _BRIEF = 0.05  # of the frames in which any animal is seen
@@ -175,7 +171,7 @@ def _joined(found: Detections, animals: int, source: object) -> tuple[_Ints, lis
     for k in np.unique(slot[slot >= 0]).tolist():
         rows = np.flatnonzero(slot == k)
         own = found.track[rows[np.argsort(found.frame[rows], kind="stable")]]
-        joins += np.count_nonzero((own[1:] != own[:-1]) | (own[1:] < 0))
+        joins += int(((own[1:] != own[:-1]) | (own[1:] < 0)).sum())
         main = int(np.bincount(own + 1).argmax()) - 1
         named = main >= 0 and (own == main).mean() > 0.5
         ranked.append((main if named else int(own[0]), k, found.names[main] if named else ""))
@@ -204,7 +200,7 @@ def _joined(found: Detections, animals: int, source: object) -> tuple[_Ints, lis
 def assemble(
     found: Detections, source: object, animals: int | None = None
 ) -> tuple[Tracks, tuple[str, ...], tuple[str, ...]]:
-    "Dense tracks, the name of each animal, and notes for the user."
+    "Dense tracks, the animals' names, and notes for the user. It reuses the arrays of `found`."
     for what, given in (("body parts", found.bodyparts), ("tracks", found.names)):
         if len(set(given)) < len(given):
             raise DataError(f"{source} has two {what} of one name in {listed(given)}. Rename one.")
@@ -228,17 +224,20 @@ def assemble(
     else:
         if found.declared and len(found.names) <= animals:
             used = np.arange(len(found.names))
-        slot, names = np.searchsorted(used, found.track), [found.names[k] for k in used]
-        notes = [f"{found.names[k]} is never seen." for k in used if not lengths[k + 1]]
+        slot, names = np.searchsorted(used, found.track), [found.names[k] for k in used.tolist()]
+        notes = [f"{found.names[k]} is never seen." for k in used.tolist() if not lengths[k + 1]]
     if len(names) < animals:
         notes.append(f"The file shows {len(names)} of the {animals} animals.")
     check_size(n_frames, len(names), parts, source)
     kept = slice(None) if slot.min() >= 0 else slot >= 0
+    place, size = (found.frame * len(names) + slot)[kept], n_frames * len(names)
 
     def spread(values: NDArray[Any]) -> NDArray[np.float32]:
-        dense = np.full((n_frames, len(names), *values.shape[1:]), np.nan, np.float32)
-        dense[found.frame[kept], slot[kept]] = values[kept]
-        return dense
+        dense = values[kept]
+        if len(place) < size or (place[1:] < place[:-1]).any():
+            dense = np.full((size, *values.shape[1:]), np.nan, np.float32)
+            dense[place] = values[kept]
+        return dense.reshape(n_frames, len(names), *values.shape[1:])
 
     sure = None if found.confidence is None else spread(found.confidence)
     mice = tuple(range(1, len(names) + 1))

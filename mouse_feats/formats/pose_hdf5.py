@@ -303,7 +303,8 @@ def _nwb(file: Any, path: Path) -> Detections:
     videos = {v for one in modules[0].values() for v in _names(one, "original_videos")}
     if len(modules) > 1 or len(videos) > 1:
         raise DataError(f"{path} holds the pose of several videos. Save one file for each.")
-    names, series, units = [], [], set()
+    names, units = [], set()
+    series: list[tuple[int, str, NDArray[Any], NDArray[Any]]] = []
     for k, (name, group) in enumerate(modules[0].items()):
         found = _of_type(group, "PoseEstimationSeries")
         nodes = dict.fromkeys([node for node in _names(group, "nodes") if node in found] + [*found])
@@ -329,10 +330,10 @@ def _nwb(file: Any, path: Path) -> Detections:
     frames, fps = _clock(every, path)
     parts = list(dict.fromkeys(part for _, part, _, _ in series))
     check_size(len(every), 1, len(names) * len(parts), path)
-    points = np.full((len(every), len(names), len(parts), 3), np.nan)
+    grid = np.full((len(every), len(names), len(parts), 3), np.nan)
     for k, part, times, values in series:
-        points[np.searchsorted(every, times.round(7)), k, parts.index(part)] = values
-    points = points.reshape(-1, len(parts), 3)
+        grid[np.searchsorted(every, times.round(7)), k, parts.index(part)] = values
+    points = grid.reshape(-1, len(parts), 3)
     notes = [] if fps else ["The timestamps are whole numbers, and were taken as frame numbers."]
     if frames[0]:
         notes.append(f"Frames count from time 0, so the first point is in frame {frames[0]:,}.")

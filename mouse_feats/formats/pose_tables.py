@@ -150,8 +150,7 @@ def _body(
     path: Path, header: _Header, frame: int, numbers: Sequence[int], text: Sequence[int] = ()
 ) -> pa.Table:
     "The columns asked for, each named by its position."
-    types = dict.fromkeys(numbers, pa.float32()) | dict.fromkeys(text, pa.string())
-    types[frame] = pa.float64()
+    types = dict.fromkeys([frame, *numbers], pa.float64()) | dict.fromkeys(text, pa.string())
     if header.sample is None:
         stored = read_parquet(path, [header.rows[0][k] for k in types])
         cast = [stored[header.rows[0][k]].cast(kind, safe=False) for k, kind in types.items()]
@@ -161,8 +160,14 @@ def _body(
 
 
 def _floats(table: pa.Table, columns: Sequence[int]) -> NDArray[Any]:
-    "[rows, columns]"
-    return np.stack([table[str(k)].to_numpy() for k in columns]).T
+    "[rows, columns] in float32; a batch at a time, which fits the processor's cache."
+    values, done = np.empty((len(table), len(columns)), np.float32), 0
+    for batch in table.select([str(k) for k in columns]).to_batches(4096):
+        if len(batch):
+            with np.errstate(over="ignore"):  # becomes infinite, and is refused as such
+                values[done : done + len(batch)] = batch.to_tensor(null_to_nan=True).to_numpy()
+            done += len(batch)
+    return values
 
 
 def _labels(table: pa.Table, column: int, ordered: bool) -> tuple[NDArray[np.int64], list[str]]:
@@ -213,7 +218,7 @@ def from_columns(
     )
 
     def gather(wanted: NDArray[np.int64]) -> NDArray[Any]:
-        chosen = values[:, wanted.ravel()]
+        chosen = values.take(wanted.ravel(), axis=1)
         chosen[:, wanted.ravel() < 0] = np.nan
         return chosen.reshape(-1, len(parts), *wanted.shape[1:])
 
