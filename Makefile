@@ -11,11 +11,11 @@ demo: .venv/.run
 test: .venv/.dev
 	tools/check.sh
 
-test-all: .venv/.dev .venv/.triton-$(TRITON)
+test-all: .venv/.heavy .venv/.triton-$(TRITON)
 	tools/check.sh --all
 
 # Pin what .venv holds now. The build tag of torch is dropped, so each machine takes its own build.
-lock: .venv/.dev
+lock: .venv/.heavy
 	.venv/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
 
 .venv/bin/python:
@@ -26,8 +26,12 @@ lock: .venv/.dev
 	touch $@
 
 .venv/.dev: settings.ini requirements.lock | .venv/bin/python
-	$(PIP) --editable '.[dev,bench]'
+	$(PIP) --editable '.[dev,bench,excel,sleap]'
 	touch $@ .venv/.run
+
+.venv/.heavy: .venv/.dev
+	$(PIP) --editable '.[lightning]'
+	touch $@
 
 # Triton gets a folder of its own, since torch behaves differently where it can be imported.
 # It has wheels only for Linux; elsewhere its tests skip.

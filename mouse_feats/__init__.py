@@ -12,6 +12,13 @@ from typing import TYPE_CHECKING
 from .core.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from mouse_feats.batching import DataModule as DataModule
+    from mouse_feats.batching import DataPrefetcher as DataPrefetcher
+    from mouse_feats.batching import DatasetConfig as DatasetConfig
+    from mouse_feats.batching import collate as collate
+    from mouse_feats.batching import collate_eval as collate_eval
+    from mouse_feats.batching import shard_loader as shard_loader
+    from mouse_feats.batching import write_shards as write_shards
     from mouse_feats.behavior.config import TrainConfig as TrainConfig
     from mouse_feats.behavior.ethogram import plot_ethogram as plot_ethogram
     from mouse_feats.behavior.kaggle import mabe_score as mabe_score
@@ -21,6 +28,7 @@ if TYPE_CHECKING:
     from mouse_feats.behavior.train import train as train
     from mouse_feats.core.errors import DataError as DataError
     from mouse_feats.core.errors import DataWarning as DataWarning
+    from mouse_feats.data.audit import check_dataset as check_dataset
     from mouse_feats.data.bouts import read_bouts as read_bouts
     from mouse_feats.data.dataset import Dataset as Dataset
     from mouse_feats.data.dataset import load_dataset as load_dataset
@@ -29,6 +37,9 @@ if TYPE_CHECKING:
     from mouse_feats.data.writer import Recording as Recording
     from mouse_feats.data.writer import write_dataset as write_dataset
     from mouse_feats.demo import run_demo as run_demo
+    from mouse_feats.formats.exporter import export_bouts as export_bouts
+    from mouse_feats.formats.importer import import_files as import_files
+    from mouse_feats.formats.shards import shard_dataset as shard_dataset
     from mouse_feats.lookup import AugmentationsConfig as AugmentationsConfig
     from mouse_feats.lookup import FeaturesConfig as FeaturesConfig
     from mouse_feats.lookup import FeaturesLookup as FeaturesLookup
@@ -87,6 +98,14 @@ __getattr__, __dir__ = lazy_names(
             "resize_frame save_features"
         ),
         "review.clips": "cut_clips",
+        "batching": (
+            "DataModule DataPrefetcher DatasetConfig batching collate collate_eval "
+            "shard_loader write_shards"
+        ),
+        "formats.shards": "shard_dataset",
+        "formats.importer": "import_files",
+        "data.audit": "check_dataset",
+        "formats.exporter": "export_bouts",
         "demo": "run_demo",
     },
 )

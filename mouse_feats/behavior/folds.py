@@ -6,14 +6,17 @@
 __all__ = ['balanced_folds', 'hold_out']
 
 # %% ../../nbs/04_behavior/02_folds.ipynb #c3bf7c6c
+import warnings
 from collections.abc import Sequence
-from itertools import compress
+from dataclasses import replace
+from itertools import compress, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .labels import Timeline, VideoLabels
-from ..core.errors import DataError, listed
+from ..core.errors import DataError, DataWarning, listed
+from ..data.spans import common_spans, merge_spans
 
 # %% ../../nbs/04_behavior/02_folds.ipynb #287a8556
 def balanced_folds(amounts: NDArray[np.float64], count: int, seed: int = 0) -> NDArray[np.int64]:
@@ -42,6 +45,8 @@ def hold_out(
     labels: Sequence[VideoLabels], actions: Sequence[str], share: float, tracks: Sequence[str]
 ) -> tuple[list[VideoLabels], list[VideoLabels]]:
     "Videos to train on, and about `share` of them to tune on. Equal `tracks` are one recording."
+    if len(set(tracks)) == 1:
+        return _hold_out_blocks(labels, actions, share)
     seconds = np.stack([Timeline([one], actions).seconds() for one in labels])
     kinds = np.array([repr((one.video.lab_id, sorted(one.video.bodyparts))) for one in labels])
     _, first, group = np.unique(tracks, return_index=True, return_inverse=True)
@@ -69,3 +74,31 @@ def hold_out(
         )
     fitted, tuning = (list(compress(labels, side)) for side in (~held, held))
     return fitted, tuning
+
+# %% ../../nbs/04_behavior/02_folds.ipynb #834e677b
+_BLOCKS, _GAP_SECONDS = 12, 2
+
+
+def _hold_out_blocks(
+    labels: Sequence[VideoLabels], actions: Sequence[str], share: float
+) -> tuple[list[VideoLabels], list[VideoLabels]]:
+    one = labels[0]
+    first, last = one.scored[0][0], one.scored[-1][1]
+    edges = np.linspace(first, last, _BLOCKS + 1).round().astype(int).tolist()
+    blocks = [tuple(common_spans(one.scored, [span])) for span in pairwise(edges)]
+    pieces = [replace(one, scored=spans) for spans in blocks if spans]
+    if len(pieces) < 2:
+        raise DataError(f"Video {one.video.video_id} has too few scored frames. Label more.")
+    _, held = hold_out(pieces, actions, share, [str(k) for k in range(len(pieces))])
+    tuning = merge_spans(span for piece in held for span in piece.scored)
+    gap = min(round(_GAP_SECONDS * one.video.fps), (last - first) // (4 * _BLOCKS))
+    ends = [first, *(edge for a, b in tuning for edge in (a - gap, b + gap)), last]
+    apart = merge_spans(zip(ends[::2], ends[1::2], strict=True))
+    warnings.warn(
+        f"Only video {one.video.video_id} has labels, so validation uses separated blocks of its "
+        "time. Expect a lower score on other videos, and label a second one.",
+        DataWarning,
+        stacklevel=4,
+    )
+    fitted = [replace(own, scored=tuple(common_spans(own.scored, apart))) for own in labels]
+    return [own for own in fitted if own.scored], [replace(one, scored=tuple(tuning))]

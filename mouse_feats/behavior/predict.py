@@ -8,9 +8,12 @@ __all__ = ['pair_probabilities', 'behavior_probabilities', 'check_skeleton', 'pr
 # %% ../../nbs/04_behavior/09_predict.ipynb #62d14fbd
 import itertools
 import math
+import os
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,8 @@ from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
 from ..data.dataset import Dataset, open_split
 from ..data.tables import write_table
 from ..data.video import Video
+from ..formats.importer import import_files
+from ..formats.pairing import Paths
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows
 
@@ -113,7 +118,8 @@ def check_skeleton(
     if not any(len({*parts} & {*own}) >= max(min(2, len(own)), len(own) / 2) for own in skeletons):
         known = dict.fromkeys(part for own in skeletons for part in own)
         raise DataError(
-            f"{video.tracking_path} shares too little with the model's skeleton. It has points for "
+            f"{video.fact('video_name') or video.tracking_path} shares too little with the model's "
+            f"skeleton. It has points for "
             f"{listed(parts, 20)} of {listed(known, 20)}; its own parts are "
             f"{listed(video.bodyparts, 20)}. Rename them, or train on this skeleton."
         )
@@ -171,7 +177,7 @@ _NAMES = ["video_name", "agent_name", "target_name"]
 
 def predict(
     run: Run | PathLike,
-    videos: Dataset | PathLike,
+    videos: Dataset | Paths,
     out: PathLike | None = None,
     *,
     split: str | None = None,
@@ -179,16 +185,62 @@ def predict(
     all_pairs: bool = False,
     device: str | torch.device | None = None,
     progress: bool = True,
+    **importing: Any,
 ) -> pd.DataFrame:
     """The bouts that `run` finds in `videos`, also written to the CSV file `out` if given.
 
     `videos` may be a dataset's folder, whose `split` is by default `test`. With `kaggle`, the table
     is a submission: it has `row_id`, and never two actions on one pair and frame.
+
+    `videos` may also be pose files or their folders. They are read as the training videos were,
+    with `importing` as further arguments of `import_files`, such as `fps`.
     """
     run = run if isinstance(run, Run) else load_run(run)
-    videos = open_split(videos, split, usual="test")
     if out is not None:
         check_bouts_path(out)
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = _open(run, videos, split, importing, scratch)
+        return _predict(run, dataset, out, kaggle, all_pairs, device, progress)
+
+
+def _is_dataset(path: Path) -> bool:
+    return any(path.glob("*_tracking")) or any(
+        (path / f"{s}.csv").exists() for s in ("train", "test")
+    )
+
+
+def _open(
+    run: Run, videos: Dataset | Paths, split: str | None, importing: dict[str, Any], scratch: str
+) -> Dataset:
+    given: list[Any] = [videos] if isinstance(videos, Dataset | str | os.PathLike) else [*videos]
+    if len(given) == 1 and (isinstance(given[0], Dataset) or _is_dataset(Path(given[0]))):
+        if importing:
+            raise DataError(f"{listed(importing)} is for pose files. A dataset has its own.")
+        return open_split(given[0], split, usual="test")
+    if split is not None:
+        raise DataError("Pose files have no split. Leave it out, or give a dataset's folder.")
+    labs, learnt = run.vocabularies.to_dict()["lab_id"], run.learnt
+    settings: dict[str, Any] = {
+        "lab": labs[0] if len(labs) == 1 else "unknown",
+        "skeleton": run.config.features_config.bodyparts,
+        "min_confidence": learnt.min_confidence,
+        "rename_parts": learnt.renamed_parts,
+    }
+    try:
+        return import_files(given, scratch, progress=False, **settings | importing).dataset
+    except DataError as error:
+        raise DataError(str(error).replace(scratch, "these files")) from None
+
+
+def _predict(
+    run: Run,
+    videos: Dataset,
+    out: PathLike | None,
+    kaggle: bool,
+    all_pairs: bool,
+    device: str | torch.device | None,
+    progress: bool,
+) -> pd.DataFrame:
     run.network.to(pick_device(device)).eval()
     rows: list[dict[str, Any]] = []
     notes: defaultdict[str, list[Any]] = defaultdict(list)
@@ -197,9 +249,9 @@ def predict(
         rows += sorted(found, key=lambda bout: bout["start_frame"])
     if len(notes[_NOTHING]) == len(videos):
         raise DataError(
-            f"{videos.table_path} asks for nothing that the model knows, which is "
-            f"{listed(Behavior(*b) for b in run.learnt.behaviors)}. Check its behaviors_labeled "
-            "and its animals, or ask for all pairs (--all-pairs)."
+            f"These videos ask for nothing that the model knows, which is "
+            f"{listed(Behavior(*b) for b in run.learnt.behaviors)}. Check behaviors_labeled "
+            "and the animals, or ask for all pairs (--all-pairs)."
         )
     for note, items in notes.items():
         if items:

@@ -35,6 +35,8 @@ class Learnt(Config):
     overlapping: list[tuple[str, str, bool]] = Field(default=[], description="See find_overlaps")
     proportions: list[float] = Field(default=[], description="The usual length between two parts")
     skeletons: list[list[str]] = Field(default=[], description="The sets of parts trained on")
+    min_confidence: float = Field(default=0, description="As the videos were imported")
+    renamed_parts: dict[str, str] = Field(default={}, description="As the videos were imported")
     trained_videos: list[int] = []
     held_out_videos: list[int] = []
     fingerprints: list[str] = Field(default=[], description="Of the tracks of both kinds")
@@ -55,10 +57,11 @@ class Run:
         for action, threshold in learnt.thresholds.items():
             f1 = f"{learnt.held_out_f1[action]:.3f}" if action in learnt.held_out_f1 else "-"
             lines.append(f"{action:<{width}}  {threshold:9.2f}  {f1:>11}")
-        lines.append(
-            f"Trained on {len(learnt.trained_videos)} videos. Thresholds were tuned on "
-            f"{len(learnt.held_out_videos)} held out, so their F1 is a little optimistic."
-        )
+        data = f"{len(learnt.trained_videos)} videos"
+        held = f"{len(learnt.held_out_videos)} held out"
+        if set(learnt.held_out_videos) & set(learnt.trained_videos):
+            data, held = "one video", "separated blocks of its time"
+        lines.append(f"Trained on {data}. Thresholds were tuned on {held}, so F1 is optimistic.")
         return "\n".join(lines)
 
     def save(self, folder: PathLike) -> None:

@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/04_behavior/12_train.ipynb #d29a228c
 import contextlib
+import statistics
 import warnings
 import zlib
 from collections import Counter
@@ -35,6 +36,7 @@ from .run import Learnt, Run
 from .validation import Validator
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike, sole_writer
+from ..data.audit import refuse_errors
 from ..data.dataset import Dataset, open_split
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows
@@ -128,6 +130,8 @@ def _learnt(
         undirected=[action for action in config.actions if action not in directed],
         overlapping=find_overlaps(labels),
         skeletons=[list(skeleton) for skeleton in sorted(skeletons)],
+        min_confidence=statistics.mode(one.video.fact("min_confidence") or 0 for one in labels),
+        renamed_parts={old: new for one in labels for old, new in one.video.renamed_parts.items()},
         trained_videos=[one.video.video_id for one in fitted],
         held_out_videos=[one.video.video_id for one in held],
         fingerprints=sorted({windows.bodies[one.video.video_id].fingerprint for one in labels}),
@@ -205,6 +209,7 @@ def train(
             stack.enter_context(warnings.catch_warnings(action="ignore", category=DataWarning))
         on_rank_zero(lambda: _refuse_taken(out, resume, overwrite))
         dataset = open_split(videos, split, usual="train")
+        on_rank_zero(lambda: refuse_errors(dataset))
         labels, windows = _prepare(dataset, config, group.device, cache, progress)
         tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
         fitted, held = hold_out(labels, config.actions, config.held_out, tracks)

@@ -36,7 +36,10 @@ def _predict(args: Namespace) -> None:
     from mouse_feats.behavior.predict import predict
 
     bouts = predict(
-        args.run, args.dataset, args.out, **given(args, "split kaggle all_pairs device")
+        args.run,
+        args.dataset,
+        args.out,
+        **given(args, "split kaggle all_pairs device fps facts animals"),
     )
     print(f"Wrote {len(bouts)} bouts to {args.out}.")
 
@@ -66,10 +69,10 @@ def add_commands(commands: Commands) -> None:
     add("--actions", metavar="a,b", type=names, help="default: all that are labelled")
     add("--cache", metavar="PATH", help="keep the tracks on disk here, for a large corpus")
 
-    example = "predict demo/run demo/data --out bouts.csv"
-    add = add_command(commands, "predict", _predict, example, "device", split="test").add_argument
+    example, flags = "predict demo/run demo/data --out bouts.csv", "fps facts animals device"
+    add = add_command(commands, "predict", _predict, example, flags, split="test").add_argument
     add("run", metavar="RUN", help="the folder that train wrote")
-    add("dataset", metavar="DATASET", help="the videos to find bouts in")
+    add("dataset", metavar="DATASET|POSE", nargs="+", help="a dataset, or pose files or folders")
     add("--out", metavar="BOUTS.csv", required=True, help="the file to write, or replace")
     add("--kaggle", action="store_true", help="write a MABe submission")
     add("--all-pairs", action="store_true", help="ask about every animal in every role")

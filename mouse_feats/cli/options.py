@@ -19,6 +19,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "json": {"action": "store_true", "help": "print the result as JSON"},
     "overwrite": {"action": "store_true", "help": "replace what --out holds"},
     "resume": {"action": "store_true", "help": "go on from the checkpoint in --out, if any"},
+    "fps": {"type": float, "metavar": "F", "help": "the frame rate of the pose files"},
+    "facts": {
+        "metavar": "F.csv",
+        "help": "a row for each video_name: resident, group, trial times",
+    },
+    "animals": {"type": int, "metavar": "N", "help": "how many there are, if tracks are fragments"},
     "seed": {"type": int, "metavar": "N", "help": "the same seed gives the same result"},
     "steps": {"type": int, "metavar": "N", "help": "how many optimiser steps to take"},
     "config": {"metavar": "F.toml", "help": "further settings, which the flags override"},

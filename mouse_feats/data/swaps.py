@@ -21,7 +21,7 @@ SWAP_COLUMNS = ["video_id", "video_name", "mouse_a", "mouse_b", "start_frame", "
 def read_swaps(path: PathLike) -> pd.DataFrame:
     """Read a table of swaps, indexed by row. `video_id` is a nullable integer and `video_name` is
     text or missing; every row has one of them. The other `SWAP_COLUMNS` are integers."""
-    table = read_table(path, text=SWAP_COLUMNS[1:4])
+    table = read_table(path, text=SWAP_COLUMNS[1:4], columns=SWAP_COLUMNS)
     require_columns(table.columns, SWAP_COLUMNS[2:], path)
     table = table.reindex(columns=SWAP_COLUMNS)
     ids = table["video_id"].dropna()

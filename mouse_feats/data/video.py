@@ -157,6 +157,18 @@ class Video:
         listed = _json_list(self.row, "body_parts_tracked")
         return tuple(dict.fromkeys(map(str, listed))) or self.points().bodyparts
 
+    @property
+    def renamed_parts(self) -> dict[str, str]:
+        "The body parts that were renamed on import, by their old names."
+        try:
+            return {
+                str(k): str(v) for k, v in json.loads(self.fact("renamed_parts") or "{}").items()
+            }
+        except (ValueError, TypeError, AttributeError):
+            raise DataError(
+                f"renamed_parts of video {self.video_id} is damaged. Empty it."
+            ) from None
+
     def canonical(self, behavior: Behavior) -> Behavior:
         "`behavior` as it is written for this video: lower id first if it is undirected."
         return behavior.unordered() if behavior.action in self.undirected else behavior

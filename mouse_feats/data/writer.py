@@ -6,9 +6,12 @@
 __all__ = ['Recording', 'write_dataset']
 
 # %% ../../nbs/01_data/05_writer.ipynb #58c9de38
+import contextlib
 import json
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,37 +74,54 @@ def _write_annotation(bouts: pd.DataFrame, video: Video) -> None:
         pq.write_table(table, sink)
 
 # %% ../../nbs/01_data/05_writer.ipynb #f77bd09a
-def write_dataset(root: PathLike, recordings: Iterable[Recording], split: str = "train") -> Dataset:
-    "Add `recordings` to `split` of the dataset at `root`, making either if new; return the split."
+def _swap_in(new: Path, place: Path, undo: contextlib.ExitStack) -> None:
+    "Put `new` in `place`, or nothing if there is no such file, and tell `undo` the way back."
+    if place.exists():
+        new.parent.mkdir(parents=True, exist_ok=True)
+        undo.callback(Path(shutil.copy2(place, new.with_suffix(".old"))).replace, place)
+    else:
+        undo.callback(place.unlink, missing_ok=True)
+    if new.exists():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        new.replace(place)
+    else:
+        place.unlink(missing_ok=True)
+
+
+def write_dataset(
+    root: PathLike,
+    recordings: Iterable[Recording],
+    split: str = "train",
+    *,
+    overwrite: bool = False,
+) -> Dataset:
+    """Add `recordings` to `split` of the dataset at `root`, making either if new; return the split.
+    With `overwrite`, a recording takes the place of the video that has its id."""
     path = Path(root) / f"{check_name(split, 'The split')}.csv"
-    with sole_writer(root) as folder:
+    with sole_writer(root) as folder, tempfile.TemporaryDirectory(".partial", ".", folder) as draft:
         check_version(folder)
-        rows: list[Mapping[Any, Any]] = []
-        taken: set[int] = set()
+        rows: dict[int, Mapping[Any, Any]] = {}
         if path.exists():
-            rows += read_split_table(path, as_text=True).to_dict("records")
-            taken = {video.video_id for video in Dataset(read_split_table(path), folder, split)}
-        written: list[Path] = []
-        try:
-            for recording in recordings:
-                rows.append(_row(recording))
-                video = Dataset(pd.DataFrame(rows[-1:]), folder, split)[0]
-                if video.video_id in taken:
-                    raise DataError(f"{path} has a video {video.video_id}. Give each its own id.")
-                taken.add(video.video_id)
-                written += [video.tracking_path, video.annotation_path]
-                write_tracks(recording.tracks, video.tracking_path)
-                if recording.bouts is None:
-                    video.annotation_path.unlink(missing_ok=True)  # a killed writer's leftover
-                else:
-                    _write_annotation(recording.bouts, video)
-            if not rows:
-                raise DataError(f"There are no recordings to write to {path}. Pass at least one.")
+            ids = [video.video_id for video in load_dataset(folder, split)]
+            cells = read_split_table(path, as_text=True).to_dict("records")
+            rows = dict(zip(ids, cells, strict=True))
+        staged: dict[int, Video] = {}
+        for recording in recordings:
+            video = Dataset(pd.DataFrame([row := _row(recording)]), folder, split)[0]
+            if video.video_id in staged or (video.video_id in rows and not overwrite):
+                raise DataError(f"{path} has a video {video.video_id}. Give each its own id.")
+            rows[video.video_id] = row
+            staged[video.video_id] = video = replace(video, root=Path(draft))
+            write_tracks(recording.tracks, video.tracking_path)
+            if recording.bouts is not None:
+                _write_annotation(recording.bouts, video)
+        if not rows:
+            raise DataError(f"There are no recordings to write to {path}. Pass at least one.")
+        with contextlib.ExitStack() as undo:
+            for video in staged.values():
+                for new in (video.tracking_path, video.annotation_path):
+                    _swap_in(new, folder / new.relative_to(draft), undo)
             write_json(folder / "dataset.json", {}, "dataset", DATASET_VERSION)
-            write_table(pd.DataFrame(rows, dtype=object), path)
-        except BaseException:
-            for file in written:
-                if file.is_file():
-                    file.unlink()
-            raise
+            write_table(pd.DataFrame(list(rows.values()), dtype=object), path)
+            undo.pop_all()
     return load_dataset(root, split)
