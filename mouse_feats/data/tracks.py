@@ -10,6 +10,7 @@ __all__ = ['MAX_FRAMES', 'MAX_MICE', 'MAX_POINTS', 'check_size', 'Tracks', 'Poin
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -199,25 +200,38 @@ def read_points(path: Path, n_frames: int | None = None) -> Points:
     return points
 
 # %% ../../nbs/01_data/02_tracks.ipynb #a9b63ec7
+_KEYS = ("video_frame", "mouse_id", "bodypart")
+
+
 def write_tracks(tracks: Tracks, path: Path) -> None:
     "Atomically write `tracks` as a tracking file."
     check_size(len(tracks.xy), len(tracks.mice), len(tracks.bodyparts), path)
     if np.isinf(tracks.xy).any():
         raise DataError(f"{path} would hold an infinite coordinate. Use NaN for a missing point.")
-    x, y = tracks.xy[..., 0], tracks.xy[..., 1]
-    kept = ~(np.isnan(x) & np.isnan(y))
-    kept[0] = True
-    frame, mouse, part = (index.astype(np.int32) for index in np.nonzero(kept))
+    frames, mice, parts = tracks.xy.shape[:3]
+    x, y = tracks.xy.reshape(-1, 2).T
+    kept = (x == x) | (y == y)
+    kept[: mice * parts] = True
+    rows: Any = slice(None) if kept.all() else np.flatnonzero(kept)
+    part = np.tile(np.arange(parts, dtype=np.int32), frames * mice)[rows]
     columns = {
-        "video_frame": frame,
-        "mouse_id": np.asarray(tracks.mice, np.int32)[mouse],
-        "bodypart": pa.DictionaryArray.from_arrays(part, list(tracks.bodyparts)),
-        "x": x[kept].astype(np.float32, copy=False),
-        "y": y[kept].astype(np.float32, copy=False),
+        "video_frame": np.arange(frames, dtype=np.int32).repeat(mice * parts)[rows],
+        "mouse_id": np.tile(np.array(tracks.mice, np.int32).repeat(parts), frames)[rows],
+        "bodypart": pa.DictionaryArray.from_arrays(part, list(tracks.bodyparts), safe=False),
+        "x": np.ascontiguousarray(x[rows], np.float32),
+        "y": np.ascontiguousarray(y[rows], np.float32),
     }
     if tracks.confidence is not None:
-        columns["confidence"] = tracks.confidence[kept].astype(np.float32, copy=False)
+        columns["confidence"] = np.asarray(tracks.confidence.reshape(-1)[rows], np.float32)
+    table = pa.table(columns)
+    schema = pa.schema([field.with_nullable(False) for field in table.schema])
     with atomic_file(path) as draft, pa.OSFile(str(draft), "wb") as sink:
-        # With no Arrow schema in the file, other readers get plain text for `bodypart`.
-        coded = ["mouse_id", "bodypart"]
-        pq.write_table(pa.table(columns), sink, use_dictionary=coded, store_schema=False)
+        pq.write_table(
+            pa.Table.from_arrays(table.columns, schema=schema),
+            sink,
+            use_dictionary=["bodypart"],
+            compression={n: "snappy" if n in _KEYS else "none" for n in columns},  # floats resist
+            write_statistics=["x", "y"],  # a store's cache notices a change by these ranges
+            write_batch_size=2**16,
+            store_schema=False,  # so that other readers get plain text for `bodypart`
+        )

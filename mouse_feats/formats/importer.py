@@ -345,11 +345,11 @@ def import_files(
             first = {name: entry.row[name] for name in ("lab_id", "video_id")}
             yield Recording(first | entry.row, entry.tracks or reader.tracks(entry), bouts)
 
-    if new:
-        write_dataset(root, recordings(), split, overwrite=overwrite)
+    dataset = write_dataset(root, recordings(), split, overwrite=overwrite) if new else None
     for note in dict.fromkeys(notes):
         warnings.warn(note, DataWarning, stacklevel=2)
-    return Imported(load_dataset(root, split), tuple(_account(entries, new, present, root, split)))
+    lines = tuple(_account(entries, new, present, root, split))
+    return Imported(dataset or load_dataset(root, split), lines)
 
 
 def _account(
