@@ -354,5 +354,36 @@ def test_bad_arguments_are_named(tmp_path, options):
         shard_loader(numbered(tmp_path, [1]), **{"batch_size": 1} | options)
 
 
+@pytest.mark.parametrize("colour", [255, 60, (255, 255, 255), (200, 0, 0)])
+def test_a_jpeg_mask_leaves_out_the_specks_of_compression(colour):
+    mask = np.zeros((16, 24), bool)
+    mask[2:10, 4:12] = True
+    stored = io.BytesIO()
+    pixels = np.multiply.outer(mask, colour).astype(np.uint8)
+    Image.fromarray(pixels).save(stored, "JPEG", quality=90)
+    assert decode_file("mask.jpg", stored.getvalue()).tolist() == mask.tolist()
+
+
+@pytest.mark.parametrize("name", ["transform", "gpu_transform"])
+@pytest.mark.parametrize(("step", "cause"), [(lambda batch: None, "gave None"), ([], "must be")])
+def test_a_transform_that_makes_no_batch_is_refused(tmp_path, name, step, cause):
+    write_shards([{"cls": 1}], tmp_path)
+    with pytest.raises(DataError, match=f"^{name} {cause}"):
+        list(shard_loader(tmp_path, 1, **{name: step}))
+
+
+def test_a_pattern_passes_over_the_index_and_labels_and_text_come_back(tmp_path):
+    write_shards([{"cls": np.int64(-3), "txt": "Mäuse"}], tmp_path)
+    (batch,) = shard_loader(tmp_path / "*", 1)
+    assert (batch["cls"].tolist(), batch["txt"]) == ([-3], ["Mäuse"])
+
+
+def test_a_keypoints_file_that_replaces_nothing_is_reported(tmp_path):
+    write_shards([{"__key__": "a", "png": np.zeros((4, 4), np.uint8)}], tmp_path / "shards")
+    (tmp_path / "points.json").write_text('{"a.png": [[1, 1, 1]]}')
+    with pytest.warns(DataWarning, match="points.json replaces nothing"):
+        shard_loader(tmp_path / "shards", 1, keypoints_file=tmp_path / "points.json")
+
+
 if __name__ == "__main__":
     run_rank(Path(sys.argv[1]), sys.argv[2])

@@ -74,6 +74,9 @@ def decode_file(suffix: str, data: bytes) -> Any:
     name, extension = _field(suffix)
     if extension in _PICTURES:
         picture = _open(data)
+        if _is_a("mask", name) and picture.format == "JPEG":
+            levels = _image(picture).amax(dim=0)  # compression leaves faint specks around an edge
+            return levels > levels.max() // 2
         if _is_a("mask", name) and len(picture.getbands()) > 1:
             return _image(picture).bool().any(dim=0)
         if not (_is_a("mask", name) or _is_a("vertices", name)):

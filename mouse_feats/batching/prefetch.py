@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import pick_device
+from ..core.errors import DataError
 
 # %% ../../nbs/06_batching/04_prefetch.ipynb #47409786
 def _map_tensors(change: Callable[[Tensor], Any], item: Any) -> Any:
@@ -81,6 +82,8 @@ class DataPrefetcher:
         channels_last: bool = False,
         device: str | torch.device | None = None,
     ) -> None:
+        if gpu_transform is not None and not callable(gpu_transform):
+            raise DataError(f"gpu_transform must be a function, not {gpu_transform!r}.")
         self.loader, self.gpu_transform, self.channels_last = loader, gpu_transform, channels_last
         self.device = pick_device(device)
         self._fetching: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
@@ -101,6 +104,8 @@ class DataPrefetcher:
         if self.gpu_transform is not None:
             with torch.no_grad():
                 batch = self.gpu_transform(self._laid_out(batch))
+            if batch is None:
+                raise DataError("gpu_transform gave None. Return the batch.")
         return self._laid_out(batch)
 
     def _laid_out(self, batch: Any) -> Any:

@@ -42,7 +42,8 @@ def _matches(text: str) -> list[Path]:
             options = [text]
         if options != [text]:
             return [shard for option in options for shard in _matches(option)]
-        found = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = map(Path, glob.glob(str(path), recursive=True))
+        found = sorted(match for match in matches if match.name != "index.json")
     if not found:
         raise DataError(
             f"There is no shard at {text}. Give a local tar file, a folder of them, a range "

@@ -9,6 +9,7 @@ __all__ = ['read_index', 'read_metadata', 'write_shards']
 import contextlib
 import io
 import json
+import operator
 import re
 import shutil
 import tarfile
@@ -59,6 +60,10 @@ def _encode(entry: str, value: Any) -> bytes:
         raise ValueError(f"keypoints must be [K, 3], not {list(shape)}")
     if kind == "json":
         return json.dumps(value, default=_as_json, separators=(",", ":")).encode()
+    if kind == "txt" and isinstance(value, str):
+        return value.encode()
+    if kind == "cls":
+        return b"%d" % operator.index(value)
     if kind == "npy":
         np.save(stored, _array(value), allow_pickle=False)
     elif kind == "png":
@@ -66,7 +71,10 @@ def _encode(entry: str, value: Any) -> bytes:
     elif kind in ("jpg", "jpeg"):
         Image.fromarray(_pixels(name, kind, value)).save(stored, "JPEG", quality=92)
     else:
-        raise ValueError("its name must end in jpg, png, npy or json, unless it is bytes")
+        raise ValueError(
+            "its name must end in jpg, png, npy or json (or cls for an integer, txt for text), "
+            "unless it is bytes"
+        )
     return stored.getvalue()
 
 # %% ../../nbs/06_batching/05_shard_writer.ipynb #b7a4f500

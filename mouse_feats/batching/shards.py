@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from .collation import collate
 from .decoders import SampleDecoder, UndecodableSample
 from .prefetch import DataPrefetcher
-from .shard_reading import count_samples, find_shards, read_span
+from .shard_reading import count_samples, find_shards, read_shard, read_span
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
@@ -147,7 +147,9 @@ class _Stream(IterableDataset[Any]):
                 f"{error} A field whose shape varies goes in `unstacked`, and one that only some "
                 f"samples have in `optional`. The batch's samples are {keys}."
             ) from error
-        return batch if self.transform is None else self.transform(batch)
+        if self.transform is not None and (batch := self.transform(batch)) is None:
+            raise DataError("transform gave None. Return the batch.")
+        return batch
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         epoch, rank, world = self.position.tolist()
@@ -251,6 +253,12 @@ class _ShardBatches:
             batches = self._unpack(iter(self._loader))
 
 # %% ../../nbs/06_batching/08_shards.ipynb #18b32ab9
+def _holds_any(shards: Iterable[Path], keys: Mapping[str, Any]) -> bool:
+    "Whether a sample has one of `keys`. Only headers are read, up to the first that does."
+    samples = (sample for shard in shards for sample in read_shard(shard, lambda suffix: False))
+    return any(sample["__key__"] in keys for sample in samples)
+
+
 def shard_loader(
     path: PathLike | Iterable[PathLike],
     batch_size: int,
@@ -281,6 +289,7 @@ def shard_loader(
     """Batches, as flat dicts, from the tar shards at `path`: a file, folder, range or pattern.
 
     `transform` runs on each batch in the workers, and `gpu_transform` once it is on `device`.
+    What `transform` draws follows `seed` in workers; with none it uses the global generators.
     `tar_shuffle` shards and then `sample_shuffle` samples (a worker) are shuffled at a time, anew
     each epoch, from a `seed` that all ranks must share. `infinite` deals again without end.
 
@@ -300,6 +309,8 @@ def shard_loader(
     ):
         if not isinstance(value, int | np.integer) or value < least:
             raise DataError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    if transform is not None and not callable(transform):
+        raise DataError(f"transform must be a function, not {transform!r}.")
     if on_error not in ("raise", "skip"):
         raise DataError(f'on_error must be "raise" or "skip", not {on_error!r}.')
     place = None
@@ -319,6 +330,13 @@ def shard_loader(
     if damaged:
         message = f"Skipping {len(damaged)} of {len(shards)} shards; see `skipped_shards`."
         warnings.warn(f"{message} {damaged[0]}", DataWarning, stacklevel=2)
+    if keypoints_file is not None and not _holds_any(counts, decoder.keypoints):
+        warnings.warn(
+            f"{keypoints_file} replaces nothing: none of its keys is a sample's in "
+            f"{listed(shards, 3)}. A key is a sample's `__key__`, with no extension.",
+            DataWarning,
+            stacklevel=2,
+        )
     position = torch.zeros(3, dtype=torch.int64, device="cpu")
     stream = _Stream(
         counts=counts,
