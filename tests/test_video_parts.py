@@ -342,3 +342,14 @@ def test_a_failed_encoding_leaves_the_old_file(tmp_path, suffix):
         with pytest.raises(DataError, match=path.name):
             video.write_video(frames, path, fps)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_bfloat16_features_are_stored_exactly(tmp_path):
+    values = torch.tensor([[0.1, -3e30]], dtype=torch.bfloat16)
+    path = video.save_features(tmp_path / "f.h5", {"a": values})
+    assert video.load_features(path, "a").tolist() == values.tolist()
+
+
+def test_one_bare_segment_is_refused():
+    with pytest.raises(DataError, match="segments must be a list of"):
+        video.repeat_tensor(np.ones((3, 2)), 2, segments=[0, 0, 1, 1])

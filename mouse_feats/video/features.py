@@ -37,6 +37,8 @@ def save_features(
         file.attrs.update(format=f"mouse_feats.{_KIND}", format_version=_VERSION)
         for video_id, values in pairs:
             name, where = str(video_id), f"{feature_file}: video {str(video_id)!r}"
+            if str(getattr(values, "dtype", "")) == "torch.bfloat16":
+                values = values.float()  # numpy and HDF5 lack it, and float32 holds it exactly
             array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
             if array.dtype.kind not in _NUMBERS or not array.ndim or not len(array):
                 raise DataError(

@@ -221,7 +221,7 @@ def repeat_tensor(
     axis %= tensor.ndim
     length = tensor.shape[axis]
     if segments is not None and (
-        axis > 1 or not isinstance(segments, list) or any(len(s) != 4 for s in segments)
+        axis > 1 or not isinstance(segments, list) or any(np.shape(s) != (4,) for s in segments)
     ):
         raise DataError("segments must be a list of [q_min, r_min, q_max, r_max], on axis 0 or 1.")
     if repeat_times is not None:
