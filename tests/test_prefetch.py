@@ -63,7 +63,7 @@ def test_nested_tensors_move_and_the_original_is_untouched():
 
 def test_exactly_one_batch_is_readied_while_this_one_is_in_use():
     ready = [threading.Event() for _ in range(4)]
-    batches = iter(DataPrefetcher(range(4), lambda k: ready[k].set(), device="cpu"))
+    batches = iter(DataPrefetcher(range(4), lambda k: ready[k].set() or k, device="cpu"))
     next(batches)
     assert ready[1].wait(30)
     batches.close()
