@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mouse_feats as mf
 from mouse_feats.cli import main
 from mouse_feats.data import writer
-from mouse_feats.formats.pairing import find_partner
+from mouse_feats.formats.pairing import find_partner, video_name
 from mouse_feats.video.encode import write_video
 
 DLC = "DLC_resnet50_studyJan1shuffle1_5000"
@@ -297,3 +297,79 @@ def test_predict_reads_pose_files_as_training_did(tmp_path):
     direct = mf.predict(model, files, fps=30, progress=False)
     pd.testing.assert_frame_equal(direct, mf.predict(model, videos, progress=False))
     assert len(direct)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("exp_DLC_m1DLC_resnet50_xJan1shuffle1_100.csv", "exp_DLC_m1"),
+        ("10DLC_dlcrnetms5_DLC_ratJan24shuffle1_5000_el_filtered.csv", "10"),
+        ("a_DLC_bDLC_newnet_xshuffle2_1.h5", "a_DLC_b"),
+        ("C:\\films\\m1.mp4.predictions.analysis.h5", "m1"),
+        ("m1_pose_est_v5.h5", "m1"),
+    ],
+)
+def test_a_trackers_suffix_is_seen_through(file, name):
+    assert video_name(file) == name
+
+
+def test_labels_never_fall_to_the_next_best_video(tmp_path):
+    (other := tmp_path / "cohort.csv").write_text(
+        "video,subject,behavior,start_s,stop_s\ncohort_2,a,x,0,1\n"
+    )
+    with pytest.raises(mf.DataError, match="pairs with none"):
+        run(tmp_path, pose(tmp_path, "cohort_1"), labels=other)
+    files = [pose(tmp_path, "m1"), pose(tmp_path, "m1_day2")]
+    (tmp_path / "pairs.csv").write_text(f"pose,video_name\n{files[1].name},second\n")
+    scored = labels(tmp_path, "m1_day2_annot", "a,,x,0,1")
+    with pytest.raises(mf.DataError, match="pairs with none"):
+        run(tmp_path, files, labels=scored, pairs=tmp_path / "pairs.csv")
+
+
+@pytest.mark.parametrize(("tracks", "subject"), [("01", "2"), (["mouse2", "mouse3"], "mouse1")])
+def test_a_number_is_no_place_where_tracks_are_numbered_otherwise(tmp_path, tracks, subject):
+    scored = labels(tmp_path, "v", f"{subject},,x,0,1")
+    with pytest.raises(mf.DataError, match="none of the animals"):
+        run(tmp_path, pose(tmp_path, "v", list(tracks)), labels=scored)
+
+
+def test_a_column_of_zeros_was_looked_for_and_an_empty_one_was_not(tmp_path):
+    for name, cells in (("v1", "1,0"), ("v2", ",0")):
+        lines = "".join(f"{frame},{cells}\n" for frame in range(300))
+        (tmp_path / f"{name}.csv").write_text("frame,a:b:mount,b:self:rear\n" + lines)
+        pose(tmp_path, name)
+    with pytest.warns(mf.DataWarning, match=r"v2\.csv: The column"):
+        one, two = run(tmp_path, tmp_path, labels=tmp_path)
+    assert (one.labeled, two.labeled) == (((1, 2, "mount"), (2, 2, "rear")), ((2, 2, "rear"),))
+
+
+def test_unmatched_labels_make_no_all_zero_target(tmp_path):
+    path = pose(tmp_path, "v", ("a", "b", "c"))
+    scored = labels(tmp_path, "v", "a,b,sniff,0,1", "c,a,attack,1,2")
+    with pytest.raises(mf.DataError, match="'atack', which no file has"):
+        run(tmp_path, path, labels=scored, looked_for=["sniff", "atack"])
+    assert run(tmp_path, path, labels=scored, drop_animals=["c"])[0].labeled == ((1, 2, "sniff"),)
+
+
+def test_a_declaration_can_be_corrected_and_labels_are_never_lost(tmp_path):
+    path, scored = pose(tmp_path, "v"), labels(tmp_path, "v", "a,,x,0,1")
+    run(tmp_path, path, labels=scored)
+    with pytest.raises(mf.DataError, match="--overwrite"):
+        run(tmp_path, path, labels=scored, looked_for=["x"])
+    assert len(run(tmp_path, path, labels=scored, looked_for=["x"], overwrite=True)[0].labeled) == 2
+    with pytest.raises(mf.DataError, match="would lose its labels"):
+        run(tmp_path, path, overwrite=True)
+    (video,) = run(tmp_path, tmp_path)
+    assert len(rows(video)) == 1
+
+
+def test_predict_finds_the_animals_that_training_knew(tmp_path):
+    files = [pose(tmp_path, name, ("ghost", "adult", "pup")) for name in "12"]
+    scored = [labels(tmp_path, name, "adult,,x,0,10") for name in "12"]
+    videos = run(tmp_path, files, labels=scored, drop_animals=["ghost"])
+    model = mf.train(videos, tmp_path / "run", steps=1, batch_size=1, progress=False)
+    for animals in (("ghost", "adult", "pup"), ("pup", "adult")):
+        bouts = mf.predict(model, pose(tmp_path, "new", animals), fps=30, progress=False)
+        assert {*zip(bouts.agent_name, bouts.target_name, strict=True)} == {("adult", "pup")}
+    with pytest.warns(mf.DataWarning, match="If roles matter"):
+        mf.predict(model, pose(tmp_path, "new"), fps=30, progress=False)

@@ -34,7 +34,7 @@ from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
 from ..data.dataset import Dataset, open_split
 from ..data.tables import write_table
 from ..data.video import Video
-from ..formats.importer import import_files
+from ..formats.importer import KEPT_SETTINGS, import_files
 from ..formats.pairing import Paths
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows
@@ -204,9 +204,8 @@ def predict(
 
 
 def _is_dataset(path: Path) -> bool:
-    return any(path.glob("*_tracking")) or any(
-        (path / f"{s}.csv").exists() for s in ("train", "test")
-    )
+    splits = [folder.name.removesuffix("_tracking") for folder in path.glob("*_tracking")]
+    return any((path / f"{split}.csv").exists() for split in (*splits, "train", "test"))
 
 
 def _open(
@@ -223,8 +222,8 @@ def _open(
     settings: dict[str, Any] = {
         "lab": labs[0] if len(labs) == 1 else "unknown",
         "skeleton": run.config.features_config.bodyparts,
-        "min_confidence": learnt.min_confidence,
-        "rename_parts": learnt.renamed_parts,
+        "casts": learnt.casts,
+        **{name: value for name, value in learnt.import_settings.items() if name in KEPT_SETTINGS},
     }
     try:
         return import_files(given, scratch, progress=False, **settings | importing).dataset

@@ -10,6 +10,7 @@ import hashlib
 import io
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -35,8 +36,8 @@ class Learnt(Config):
     overlapping: list[tuple[str, str, bool]] = Field(default=[], description="See find_overlaps")
     proportions: list[float] = Field(default=[], description="The usual length between two parts")
     skeletons: list[list[str]] = Field(default=[], description="The sets of parts trained on")
-    min_confidence: float = Field(default=0, description="As the videos were imported")
-    renamed_parts: dict[str, str] = Field(default={}, description="As the videos were imported")
+    import_settings: dict[str, Any] = Field(default={}, description="How pose files were read")
+    casts: list[list[str]] = Field(default=[], description="The animals' names, in their order")
     trained_videos: list[int] = []
     held_out_videos: list[int] = []
     fingerprints: list[str] = Field(default=[], description="Of the tracks of both kinds")

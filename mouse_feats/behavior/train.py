@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/04_behavior/12_train.ipynb #d29a228c
 import contextlib
+import json
 import statistics
 import warnings
 import zlib
@@ -123,6 +124,7 @@ def _learnt(
         b.action for one in labels for b in one.bouts if b.action not in one.video.undirected
     }
     skeletons = {tuple(windows.bodies[one.video.video_id].parts(parts)) for one in fitted}
+    videos = [one.video for one in labels]
     return Learnt(
         thresholds=thresholds,
         held_out_f1={action: f1[action] for action in f1 if action not in untuned},
@@ -130,8 +132,8 @@ def _learnt(
         undirected=[action for action in config.actions if action not in directed],
         overlapping=find_overlaps(labels),
         skeletons=[list(skeleton) for skeleton in sorted(skeletons)],
-        min_confidence=statistics.mode(one.video.fact("min_confidence") or 0 for one in labels),
-        renamed_parts={old: new for one in labels for old, new in one.video.renamed_parts.items()},
+        import_settings=json.loads(statistics.mode(json.dumps(v.import_settings) for v in videos)),
+        casts=[list(names) for names in dict.fromkeys(tuple(v.names) for v in videos) if names],
         trained_videos=[one.video.video_id for one in fitted],
         held_out_videos=[one.video.video_id for one in held],
         fingerprints=sorted({windows.bodies[one.video.video_id].fingerprint for one in labels}),

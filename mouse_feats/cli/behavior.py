@@ -73,7 +73,7 @@ def add_commands(commands: Commands) -> None:
     add = add_command(commands, "predict", _predict, example, flags, split="test").add_argument
     add("run", metavar="RUN", help="the folder that train wrote")
     add("dataset", metavar="DATASET|POSE", nargs="+", help="a dataset, or pose files or folders")
-    add("--out", metavar="BOUTS.csv", required=True, help="the file to write, or replace")
+    add("--out", metavar="BOUTS.csv", default="bouts.csv", help="default: bouts.csv")
     add("--kaggle", action="store_true", help="write a MABe submission")
     add("--all-pairs", action="store_true", help="ask about every animal in every role")
 

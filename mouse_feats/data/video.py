@@ -6,6 +6,7 @@
 __all__ = ['parse_labeled', 'check_name', 'Video']
 
 # %% ../../nbs/01_data/03_video.ipynb #ac467a05
+import itertools
 import json
 import math
 import re
@@ -158,15 +159,19 @@ class Video:
         return tuple(dict.fromkeys(map(str, listed))) or self.points().bodyparts
 
     @property
-    def renamed_parts(self) -> dict[str, str]:
-        "The body parts that were renamed on import, by their old names."
+    def names(self) -> list[str]:
+        "What mouse 1, 2, ... are called, as far as they have names."
+        facts = (self.fact(f"mouse{k}_name") for k in itertools.count(1))
+        return [str(name) for name in itertools.takewhile(lambda fact: fact is not None, facts)]
+
+    @property
+    def import_settings(self) -> dict[str, Any]:
+        "How its pose file was read, if it was imported."
         try:
-            return {
-                str(k): str(v) for k, v in json.loads(self.fact("renamed_parts") or "{}").items()
-            }
-        except (ValueError, TypeError, AttributeError):
+            return dict(json.loads(self.fact("import_settings") or "{}"))
+        except (ValueError, TypeError):
             raise DataError(
-                f"renamed_parts of video {self.video_id} is damaged. Empty it."
+                f"Empty the damaged import_settings of video {self.video_id}."
             ) from None
 
     def canonical(self, behavior: Behavior) -> Behavior:

@@ -241,7 +241,7 @@ def _behavior(name: str) -> tuple[str | None, str | None, str]:
 
 def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
     unit, start, stop, notes = _row_times(sheet)
-    events, actions, known = [], [], []
+    events, actions, known, columns = [], [], [], []
     for place, title in enumerate(sheet.names):
         if column_key(title) in _ASIDE:
             continue
@@ -251,7 +251,8 @@ def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
         values = column.map({cell: _FLAGS.get(cell.lower(), -1) for cell in column.unique()})
         flags = values.to_numpy(float)
         refuse_rows(flags < 0, column, sheet.source, "and must be 0, 1 or empty")
-        if np.isnan(flags).all():
+        columns.append((*_behavior(title), not np.isnan(flags).all()))
+        if not columns[-1][3]:
             notes.append(f"The column '{title}' is empty, and was left out.")
             continue
         behavior = _behavior(title)
@@ -274,6 +275,7 @@ def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
         notes=tuple(notes),
         unscored=tuple((a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b),
         n_frames=int(stop[-1]) if unit == "frames" else None,
+        columns=tuple(columns),
     )
 
 

@@ -56,6 +56,8 @@ class Observation:
     problem: str | None = None
     unscored: tuple[tuple[float, float], ...] = ()  # the last may run on past any video's end
     n_frames: int | None = None  # where the file goes through the video frame by frame
+    # A table's agent, target and action for each column, and whether it has any value.
+    columns: tuple[tuple[str | None, str | None, str, bool], ...] = ()
 
     def _frames(self, times: ArrayLike, fps: float) -> NDArray[np.int64]:
         if not 0 < fps <= 1e6:

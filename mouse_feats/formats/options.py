@@ -34,6 +34,7 @@ class ImportConfig(Config):
     unscored: list[str] = Field(default=[], description="LABEL or CHANNEL:LABEL")
     looked_for: list[str] = Field(default=[], description="ACTION or AGENT,TARGET,ACTION")
     skeleton: list[str] = Field(default=[], description="Spellings to use for the parts they mean")
+    casts: list[list[str]] = Field(default=[], description="Orders to put named animals in")
 
 # %% ../../nbs/07_formats/06_options.ipynb #1aa390a8
 def fold(name: object) -> str:

@@ -41,12 +41,19 @@ def video_name(path: PathLike) -> str:
     "The name of the video that a file is about, as far as its own name tells."
     name = PureWindowsPath(path).name  # which splits at either kind of slash
     suffixes = "|".join(map(re.escape, (*_VIDEO_SUFFIXES, *_DATA_SUFFIXES)))
-    added = rf"_?(DLC|DeepCut)_?.*shuffle\d.*|_pose_est_v\d.*|\.predictions|\.analysis|{suffixes}"
-    return re.sub(rf"({added})+$", "", name, flags=re.IGNORECASE) or name
+    added = rf"_pose_est_v\d.*|\.predictions|\.analysis|{suffixes}"
+    name = re.sub(rf"({added})+$", "", name, flags=re.IGNORECASE) or name
+    # A video's own name may hold "DLC", and so may a project's: a network's name settles it.
+    networks = "res|dlcr|mob|eff|hr|dekr|csp|rtm"
+    for scorer in (rf"(.+?)_?(DLC|DeepCut)_?({networks})", r"(.+)(DLC|DeepCut)"):
+        if found := re.match(rf"{scorer}.*shuffle\d", name, re.IGNORECASE):
+            return found[1].rstrip("_") or name
+    return name
 
 
 def _words(name: str) -> list[str]:
-    words = [word for word in re.split(r"[\s_.\-]+", name.split("DLC_")[0].casefold()) if word]
+    name = re.split(r"(?<=[^\s_.\-])DLC_", name)[0]
+    words = [word for word in re.split(r"[\s_.\-]+", name.casefold()) if word]
     while len(words) > 1 and re.fullmatch(_FILLERS, words[-1]):
         words.pop()
     return words or [name.casefold()]
@@ -70,12 +77,22 @@ def find_partner(name: str, names: Sequence[str], source: object) -> int | None:
 Paths = PathLike | Iterable[PathLike]
 
 
+def _is_ours(path: Path) -> bool:
+    "Whether `path` is hidden, an editor's lock, or part of a dataset that import wrote."
+    homes = [path.parent, *path.parents[2:3]]
+    return path.name[0] in ".~" or any(
+        (home / "dataset.json").exists()
+        and (path.suffix == ".parquet" or (home / f"{path.stem}_tracking").is_dir())
+        for home in homes
+    )
+
+
 def _gather(paths: Paths, kind: str, fits: Callable[[Path], object]) -> dict[Path, bool]:
     "Each file, and whether it was named outright."
     found: dict[Path, bool] = {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if path.is_dir():
-            inside = (p for p in sorted(path.rglob("*")) if p.is_file() and p.name[0] not in ".~")
+            inside = (p for p in sorted(path.rglob("*")) if p.is_file() and not _is_ours(p))
             if not (files := [p for p in inside if fits(p)]):
                 raise DataError(f"{path} holds no {kind} file that we can read. Check the path.")
             found = dict.fromkeys((p.absolute() for p in files), False) | found
@@ -179,7 +196,8 @@ def pair_files(
     placed = {p.resolve() for one in fixed for p in (one.pose, one.video) if p}
     used = {(one.labels.source.resolve(), one.labels.name) for one in fixed if one.labels}
     free = _one_per_video((p for p in poses if p.resolve() not in placed), notes)
-    every, names = [*fixed, *free], [one.name for one in free]
+    every = [*fixed, *free]
+    names = [video_name(one.pose) for one in every]
     if not every:
         raise DataError("No pose file was given. Give pose files, or their folder.")
     if twice := [one.name for one in every if sum(one.name == o.name for o in every) > 1]:
@@ -189,12 +207,14 @@ def pair_files(
         places = (find_partner(key, names, what) for key in keys)
         if (place := next((k for k in places if k is not None), None)) is None:
             return False
-        if (other := getattr(free[place], field)) is not None:
+        if place < len(fixed):  # the table has had its say, and the next best would be wrong
+            return False
+        if (other := getattr(every[place], field)) is not None:
             raise DataError(
                 f"Both {_describe(other) if field == 'labels' else other.name} and {what} pair "
-                f"with {free[place].pose.name}. Give one of them, or say which (--pairs)."
+                f"with {every[place].pose.name}. Give one of them, or say which (--pairs)."
             )
-        setattr(free[place], field, item)
+        setattr(every[place], field, item)
         return True
 
     def unpaired(path: Path, named: bool) -> None:
@@ -207,7 +227,12 @@ def pair_files(
         observations, left = read_observations(path), []
         for one in observations:
             keys = [*map(video_name, one.media), *([video_name(one.name)] if one.name else [])]
-            keys += [video_name(path)] * (len(observations) == 1)
+            # A file that names its video is believed, unless it is itself named for a pose file.
+            own = video_name(path)
+            if len(observations) == 1 and (not keys or _words(own) in map(_words, names)):
+                if one.media and all(find_partner(key, names, path) is None for key in keys):
+                    notes.append(f"{path.name} says it is of {keys[0]}, and is paired by its name.")
+                keys.append(own)
             taken = (path.resolve(), one.name) in used
             if not taken and not attach(one, keys, "labels", _describe(one)):
                 left.append(one.name)

@@ -33,6 +33,9 @@ class Cast:
         for known in (self.names, self.tracks):
             if among(name, known):
                 return [*map(fold, known)].index(fold(name)) + 1
+        for known in (self.names, self.tracks):  # tracks 0 and 1 would make `1` ambiguous
+            if any(mouse_number(own) not in (None, k) for k, own in enumerate(known, 1)):
+                return None
         return number if (number := mouse_number(name)) in self.mice else None
 
 
@@ -116,11 +119,14 @@ def _check_length(
 # %% ../../nbs/07_formats/07_scoring.ipynb #60b7507d
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    "One video's `bouts`, the frames `scored`, and every action that its file knows."
+    """One video's `bouts`, the frames `scored`, and every action that its file knows. A per-frame
+    table also says which behaviours it `lists`, and which it leaves `blank`."""
 
     bouts: list[tuple[Behavior, int, int]]
     scored: list[Span]
     actions: list[str]
+    lists: tuple[Behavior, ...] = ()
+    blank: tuple[Behavior, ...] = ()
 
 
 def _marks_unscored(action: str, channel: object, config: ImportConfig) -> bool:
@@ -139,7 +145,10 @@ def score_video(
     "Resolve `labels`. `spellings` keeps the first spelling of each action, from file to file."
     if labels.problem:
         raise DataError(labels.problem)
-    notes += labels.notes
+    notes += [f"{labels.source.name}: {note}" for note in labels.notes]
+    if labels.events.empty and not labels.columns:
+        what = f"{labels.source.name} ({labels.name})" if labels.name else labels.source.name
+        notes.append(f"{what} has no event. It counts as scored, with nothing happening.")
     # A label that means unscored in one channel is no action in another.
     unused = [*config.drop_actions, *config.unscored, *(u.split(":")[-1] for u in config.unscored)]
 
@@ -170,7 +179,19 @@ def score_video(
     if labels.duration and labels.duration * fps < frames - 1:
         unknown.append((round(labels.duration * fps), frames))
     actions = [action for action in map(action_of, labels.actions) if not among(action, unused)]
-    return Scoring(bouts, gaps(unknown, frames), actions)
+    stated: dict[bool, list[Behavior]] = {True: [], False: []}
+    for who, whom, text, filled in labels.columns:
+        action, agent, target = action_of(text), animal(who), animal(whom)
+        if among(action, unused) or any(among(n, config.drop_animals) for n in (agent, target)):
+            continue
+        if agent is None:
+            stated[False] += [] if filled else _everyone(action, cast, config)
+            continue
+        try:
+            stated[filled].append(_behavior(agent, target, action, cast, config))
+        except DataError as error:
+            raise DataError(f"{labels.source}, the column of '{text}': {error}") from None
+    return Scoring(bouts, gaps(unknown, frames), actions, (*stated[True],), (*stated[False],))
 
 # %% ../../nbs/07_formats/07_scoring.ipynb #af62e251
 def _everyone(action: str, cast: Cast, config: ImportConfig) -> list[Behavior]:
@@ -181,11 +202,12 @@ def _everyone(action: str, cast: Cast, config: ImportConfig) -> list[Behavior]:
 
 
 def union_of(scorings: Iterable[Scoring]) -> tuple[list[Behavior], list[str]]:
-    "Every behaviour that has a bout, and the actions that have none."
+    "Every behaviour that has a bout or a column, and the actions that have neither."
     used: dict[Behavior, None] = {}
     defined: dict[str, None] = {}
     for scoring in scorings:
         used |= {behavior: None for behavior, _, _ in scoring.bouts}
+        used |= dict.fromkeys(scoring.lists)
         defined |= dict.fromkeys(scoring.actions)
     return sorted(used), [action for action in defined if all(b.action != action for b in used)]
 
