@@ -9,6 +9,7 @@ __all__ = ['file_version', 'damaged', 'open_video', 'whole_video']
 import contextlib
 import stat
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -125,6 +126,18 @@ _BLOCKS: dict[str, Callable[[bytes], tuple[int, int]]] = {
 }
 
 
+def _loses_sync(file: BinaryIO, size: int) -> bool:
+    "Whether a transport stream has a hole or a cut end. Each of its packets starts with a G."
+    # Packets are 188 bytes, 192 with a time before them, or 204 with parity after them.
+    for step, tail in ((188, 188), (192, 188), (204, 204)):
+        file.seek((size - tail) % step)
+        if all(
+            not piece[::step].strip(b"G") for piece in iter(partial(file.read, step << 14), b"")
+        ):
+            return False
+    return True
+
+
 def _ends_early(file: BinaryIO, size: int, kind: str) -> bool:
     def read(position: int, count: int) -> bytes:
         file.seek(max(position, 0))
@@ -139,8 +152,8 @@ def _ends_early(file: BinaryIO, size: int, kind: str) -> bool:
     if kind == "nut":  # The index comes last, and ends with its own length.
         start = size - int.from_bytes(read(size - 12, 8))
         return start < 0 or read(start, 2) != b"NX"
-    if kind == "mpegts":  # Packets are 188 bytes, or 204 with parity, and start with a G.
-        return all(read(size - n, 1) != b"G" for n in (188, 204))
+    if kind == "mpegts":
+        return _loses_sync(file, size)
     position, promised, head = 0, 0, b""
     while kind in _BLOCKS and position < size:
         head = read(position, 282)
