@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
@@ -246,7 +247,14 @@ def test_damage_behind_an_index(tmp_path, harm):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_undecodable_samples_are_counted_and_ranks_stay_in_step(tmp_path, workers):
+def test_undecodable_samples_are_counted_and_ranks_stay_in_step(tmp_path, workers, monkeypatch):
+    start = BaseProcess.start
+
+    def start_from_the_main_thread(process):  # a fork from any other can deadlock
+        assert threading.current_thread() is threading.main_thread()
+        start(process)
+
+    monkeypatch.setattr(BaseProcess, "start", start_from_the_main_thread)
     folder = numbered(tmp_path, [16], broken=range(5))
     with pytest.raises(DataError, match=r"part-0\.tar, sample '\d': its cls"):
         epoch(shard_loader(folder, 2, num_workers=workers))

@@ -250,7 +250,9 @@ class _ShardBatches:
                     "Too many samples are damaged for this rank to make a batch. Write the shards "
                     f"again. One of them: {min(self.skipped_samples)}"
                 )
-            batches = self._unpack(iter(self._loader))
+            # Without workers: this may be the prefetcher's thread, and a child forked from it frees
+            # the main thread's local objects, which deadlocks on those of FFmpeg.
+            batches = self._unpack(iter(self._stream))
 
 # %% ../../nbs/06_batching/08_shards.ipynb #18b32ab9
 def _holds_any(shards: Iterable[Path], keys: Mapping[str, Any]) -> bool:
