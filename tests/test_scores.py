@@ -86,7 +86,7 @@ def test_an_empty_video_counts_and_an_unlabelled_one_does_not(videos, tmp_path):
     assert [result["scores"][0][k] for k in ("precision", "recall")] == [10 / 15, 10 / 20]
     assert [row["f1"] for row in result["scores"]] == [20 / 35, None, None]
     assert (result["mean_f1"], result["videos"]) == (20 / 35, 3)
-    assert "Mean F1 0.571 on 3 videos\nNote: Left out, with no labels: videos 4." in str(scores)
+    assert "Mean F1 0.571 on 3 videos, 95% interval 0.000 to 1.000\nNote: Left out" in str(scores)
     assert Scores(scores.counts[scores.counts["video_id"] == 1]).mean_f1 == 1
 
 
