@@ -16,7 +16,13 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from .figures import Figures, figures_text, plain_values, summarise
+from mouse_feats.behavior.figures import (
+    Figures,
+    figures_text,
+    mean_sentence,
+    plain_values,
+    summarise,
+)
 from .overlap import TALLY_COLUMNS, tally_spans
 from .overlap import count_frames as count_frames
 from ..core.errors import DataError, DataWarning, listed, suggest
@@ -107,14 +113,9 @@ class Scores:
         for lab_id, own in self.table.groupby("lab_id"):
             rows += [(str(lab_id), {}), *((f"  {r['action']}", r) for r in own.to_dict("records"))]
         tables = figures_text([*rows, ("Mean", self.means)])
-        mean = "undefined" if pd.isna(self.mean_f1) else f"{self.mean_f1:.3f}"
-        count, (low, high) = self.counts["video_id"].nunique(), self.mean_f1_interval
-        summary = f"Mean F1 {mean} on {count} video{'s' * (count != 1)}"
         kinds = {"trained on": self.trained_on, "out of fold": self.out_of_fold}
-        if seen := ", ".join(f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids):
-            summary += f" ({seen})"
-        if not math.isnan(low):
-            summary += f", 95% interval {low:.3f} to {high:.3f}"
+        seen = ", ".join(f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids)
+        summary = mean_sentence(self.means, self.counts["video_id"].nunique(), seen)
         notes = (f"Note: {note}" for note in (*self.notes, *self._figures.notes))
         return "\n".join([tables, "", summary, *notes])
 
