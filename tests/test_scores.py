@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -8,13 +9,14 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 from mouse_feats.behavior.ethogram import plot_ethogram
 from mouse_feats.behavior.kaggle import kaggle_scores, mabe_score
-from mouse_feats.behavior.scores import Scores, score
+from mouse_feats.behavior.overlap import match_bouts
+from mouse_feats.behavior.scores import COUNT_COLUMNS, Scores, score
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
 from mouse_feats.data.tracks import Tracks
@@ -96,6 +98,162 @@ def test_labs_are_scored_apart(tmp_path):
     scores = score(both, table(attack(1, 0, 90)), actions=["attack"])
     assert scores.table[["lab_id", "f1"]].to_numpy().tolist() == [["A", 1], ["B", 0]]
     assert scores.mean_f1 == 0.5
+
+
+def runs(flags):
+    """Each stretch of true `flags`, as a set of frames."""
+    groups = itertools.groupby(range(len(flags)), flags.__getitem__)
+    return [set(frames) for on, frames in groups if on]
+
+
+def most_matches(truth, predicted, overlap):
+    """By trying every assignment."""
+    if not truth:
+        return 0
+    first, *rest = truth
+    fits = [p for p in predicted if 100 * len(first & p) >= overlap * len(first | p)]
+    taken = (1 + most_matches(rest, [q for q in predicted if q != p], overlap) for p in fits)
+    return max([most_matches(rest, predicted, overlap), *taken])
+
+
+masks = st.lists(st.integers(1, 12), max_size=14).map(
+    lambda lengths: ([k % 2 == 1 for k, n in enumerate(lengths) for _ in range(n)] + [0] * 99)[:99]
+)
+
+
+@settings(max_examples=400)
+@given(masks, masks, st.sampled_from([1, 10, 25, 50, 100]))
+def test_matching_is_the_best_possible(truth, predicted, overlap):
+    sets = runs(truth), runs(predicted)
+    merged = ([(min(bout), max(bout) + 1) for bout in side] for side in sets)
+    assert match_bouts(*merged, overlap) == most_matches(*sets, overlap)
+
+
+@given(masks, masks, st.lists(spans, max_size=3))
+def test_bout_counts_equal_those_of_listed_frames(tmp_path_factory, truth, predicted, scored):
+    scored = [(0, 30), *scored]
+    seen = [any(a <= frame < b for a, b in scored) for frame in range(99)]
+    labels, said = (
+        table(*(attack(1, f, f + 1) for f in np.flatnonzero(mask))) for mask in (truth, predicted)
+    )
+    videos = dataset(tmp_path_factory.mktemp("v"), {1: labels}, scored_frames=scored)
+    true, found = (runs(np.logical_and(mask, seen)) for mask in (truth, predicted))
+    row = score(videos, said, actions=["attack"]).counts.iloc[0]
+    assert (row["true_bouts"], row["predicted_bouts"]) == (len(true), len(found))
+    assert row["predicted_seconds"] == pytest.approx(sum(map(len, found)) / 10)
+    for overlap in (10, 25, 50):
+        assert row[f"matched_{overlap}"] == most_matches(true, found, overlap)
+
+
+def test_figures_on_paper_with_mixed_frame_rates(tmp_path):
+    dataset(tmp_path, {1: table(attack(1, 0, 20), attack(1, 40, 60)), 2: table(attack(2, 0, 10))})
+    videos = dataset(tmp_path, {3: table(attack(3, 0, 100))}, frames_per_second=50)
+    # True: 4, 1 and 2 s. Predicted: 1.2, 1 and 0.5 s, at overlaps of 0.5, 0.1, 1 and 0.25.
+    said = table(attack(1, 0, 10), attack(1, 40, 42), attack(2, 0, 10), attack(3, 0, 25))
+    row = score(videos, said).table.iloc[0]
+    assert row[["bout_f1_10", "bout_f1_25", "bout_f1_50"]].tolist() == [1, 3 / 4, 2 / 4]
+    assert (row["time_bias"], row["count_bias"]) == (pytest.approx(2.7 / 7 - 1), 0)
+    assert row["time_r"] == pytest.approx(np.corrcoef([4, 1, 2], [1.2, 1, 0.5])[0, 1])
+    assert np.isnan(row["time_r_low"])
+
+
+def test_another_animals_bout_is_no_match(tmp_path):
+    both = ["mouse1,mouse2,attack", "mouse2,mouse1,attack"]
+    videos = dataset(tmp_path, {1: table(attack(1, 0, 20))}, behaviors_labeled=both)
+    row = score(videos, table((1, 2, 1, "attack", 0, 20))).table.iloc[0]
+    assert (row["bout_f1_10"], row["time_bias"]) == (0, 0)
+
+
+def test_an_action_that_never_happened_has_no_bias(videos):
+    result = score(videos, table((1, 2, 2, "rear", 0, 9)), actions=["rear"]).to_dict()
+    row = json.loads(json.dumps(result, allow_nan=False))["scores"][0]
+    assert [row[k] for k in ("bout_f1_10", "time_bias", "time_r")] == [0, None, None]
+
+
+def simulated_counts(rng, videos, labs="A", actions="a"):
+    """Videos of unequal worth, from a model whose pooled F1 is 0.6 in the long run."""
+    keys = [
+        (lab, k * videos + v, a)
+        for k, lab in enumerate(labs)
+        for v in range(videos)
+        for a in actions
+    ]
+    frames = rng.gamma(2, 200, len(keys)).astype(int) + 1
+    hits = rng.binomial(frames, rng.beta(6, 4, len(keys)))
+    counts = pd.DataFrame(keys, columns=COUNT_COLUMNS[:3])
+    return counts.assign(tp=hits, fp=frames - hits, fn=frames - hits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "least"), [(3, 0.65), (5, 0.85), (10, 0.9), (40, 0.92)])
+def test_intervals_cover_the_true_score(size, least):
+    rng = np.random.default_rng(0)
+    found = [Scores(simulated_counts(rng, size)).mean_f1_interval for _ in range(400)]
+    covered = np.mean([low <= 0.6 <= high for low, high in found])
+    print(f"{size} videos: {covered:.1%}")
+    assert least <= covered <= 0.98
+
+
+def test_intervals_equal_those_of_a_plain_bootstrap():
+    rng = np.random.default_rng(0)
+    counts = simulated_counts(rng, 100, labs="AB", actions="ab")
+    cube = counts[["tp", "fp", "fn"]].to_numpy().reshape(2, 100, 2, 3)
+    sums = np.array(
+        [[lab[rng.integers(100, size=100)].sum(0) for lab in cube] for _ in range(4000)]
+    )
+    f1 = (2 * sums[..., 0] / (sums.sum(-1) + sums[..., 0])).reshape(-1, 4)
+    scores = Scores(counts)
+    # Chance alone moves the two bootstraps' ends apart by about 0.002.
+    expected = np.quantile(f1, [0.025, 0.975], axis=0).T
+    np.testing.assert_allclose(scores.table[["f1_low", "f1_high"]], expected, atol=0.006)
+    expected = np.quantile(f1.mean(1), [0.025, 0.975])
+    np.testing.assert_allclose(scores.mean_f1_interval, expected, atol=0.002)
+    assert Scores(counts[::-1]).mean_f1_interval == scores.mean_f1_interval
+
+
+def test_few_videos_and_rare_actions_get_no_interval():
+    counts = simulated_counts(np.random.default_rng(0), 12, actions="abc")
+    counts.loc[(counts["action"] == "c") & (counts["video_id"] > 0), ["tp", "fp", "fn"]] = 0
+    scores = Scores(counts)
+    assert scores.table["f1_low"].isna().tolist() == [False, False, True]
+    assert scores.mean_f1_interval[0] < scores.mean_f1 < scores.mean_f1_interval[1]
+    two = Scores(counts[counts["video_id"] < 2])
+    assert two.to_dict()["mean_f1_interval"] == [None, None]
+    assert "fewer than 3 videos has no interval" in str(two)
+    assert "may be too narrow" in str(Scores(counts[counts["video_id"] < 5]))
+    assert np.isnan(Scores(counts[:0]).mean_f1)
+
+
+def test_a_mean_over_labs_never_gets_the_interval_of_a_mean_over_rows():
+    said = table(
+        *(attack(v, 0, 10) for v in range(3)), *((v, 1, 2, "x", 0, 9) for v in range(3, 6))
+    )
+    truth = pd.concat([said, table(*((v, 1, 2, a, 20, 30) for v in range(3) for a in "yz"))])
+    listed = [f"1,2,{action}" for action in ("attack", "x", "y", "z")]
+    rows = [{"lab_id": v // 3, "video_id": v, "behaviors_labeled": listed} for v in range(6)]
+    scores = kaggle_scores(truth, said, pd.DataFrame(rows))
+    low, high = scores.mean_f1_interval
+    assert scores.mean_f1 == pytest.approx(2 / 3)
+    assert np.isnan(low) or (low, high) == pytest.approx((2 / 3, 2 / 3))
+
+
+def test_out_of_fold_videos_count_and_are_announced(videos):
+    said = table(attack(1, 0, 10), attack(2, 0, 5))
+    scores = score(videos, said.assign(trained_on=False, out_of_fold=[True, False]))
+    assert (scores.mean_f1, scores.out_of_fold) == (30 / 35, (1,))
+    assert json.loads(json.dumps(scores.to_dict()))["out_of_fold"] == [1]
+    assert "on 3 videos (1 out of fold)" in str(scores)
+    assert "Out of fold: 1" in scores.notes[-1]
+
+
+def test_text_fits_a_terminal(tmp_path):
+    action = "an_action_with_a_long_name"
+    labels = {v: table((v, 1, 2, action, 0, 1 + v)) for v in range(6)}
+    facts = {"lab_id": "CalMS21_supplemental", "behaviors_labeled": [f"1,2,{action}"]}
+    said = table(*((v, 1, 2, action, 0, 90 - v * v) for v in range(6)))
+    text = str(score(dataset(tmp_path, labels, undirected_actions=[], **facts), said))
+    assert text.count(action) == 3
+    assert max(map(len, text.splitlines())) <= 100
 
 
 def test_no_predictions_score_zero(videos):

@@ -24,10 +24,9 @@ from mouse_feats.behavior.figures import (
     summarise,
 )
 from .overlap import TALLY_COLUMNS, tally_spans
-from .raters import Rater, Rating, read_raters
+from .raters import Rater, Rating, name_key, read_raters
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..data.spans import Span, common_spans, merge_spans
-from ..formats.options import fold
 from ..formats.pairing import Paths
 
 # %% ../../nbs/04_behavior/23_agreement.ipynb #9236d1b7
@@ -109,7 +108,9 @@ def _animals(rater: Rater, action: str, role: int) -> set[str]:
     return {who[role] for r in rater.ratings.values() for who in r.spans.get(action, {})}
 
 
-def _roles(pair: Sequence[Rater], action: str, title: str, doubts: list[str]) -> list[int]:
+def _roles(
+    pair: Sequence[Rater], action: str, title: str, undirected: bool, doubts: list[str]
+) -> list[int]:
     "Which of agent (0) and target (1) must be the same for bouts of `action` to match."
     roles, names = [], f"{pair[0].name} and {pair[1].name}"
     for role, kind in enumerate(("agents", "targets")):
@@ -117,7 +118,7 @@ def _roles(pair: Sequence[Rater], action: str, title: str, doubts: list[str]) ->
         if first != second and {""} in (first, second) and first and second:
             doubts.append(f"Only one of {names} names the {kind} of {title}, so they are ignored.")
             continue
-        if first and second and not first & second:
+        if first and second and not first & second and not undirected:
             doubts.append(
                 f"{names} have no {kind} of {title} in common ({listed(sorted(first))}; "
                 f"{listed(sorted(second))}). If they mean the same animals, name them alike."
@@ -142,9 +143,9 @@ def _tallies(
 # %% ../../nbs/04_behavior/23_agreement.ipynb #96802132
 def _chosen(names: Sequence[str], known: Mapping[str, str]) -> list[str]:
     for name in (names := [names] if isinstance(names, str) else names):
-        if fold(name) not in known:
+        if name_key(name) not in known:
             raise DataError(f"No rater has the action '{name}'. {suggest(name, known.values())}")
-    return list(dict.fromkeys(map(fold, names)))
+    return list(dict.fromkeys(map(name_key, names)))
 
 
 def _left_out(raters: Sequence[Rater], what: str, have: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -183,7 +184,7 @@ def agree(
     doubts: list[str] = []
     for a, b in itertools.combinations(raters, 2):
         for action in wanted or [key for key in a.actions if key in b.actions]:
-            roles = _roles((a, b), action, known[action], doubts)
+            roles = _roles((a, b), action, known[action], action in mutual, doubts)
             for video in sorted(a.ratings.keys() & b.ratings.keys()):
                 both = a.ratings[video], b.ratings[video]
                 if any(rating.only is not None and action not in rating.only for rating in both):
@@ -202,11 +203,11 @@ def agree(
             f"No two raters scored the same action in the same video: {found}. Name them alike, or "
             "name the column that says which video (--video-column)."
         )
+    if not wanted:
+        doubts += _left_out(raters, "action", [[known[key] for key in r.actions] for r in raters])
     for doubt in (doubts := list(dict.fromkeys(doubts))):
         warnings.warn(doubt, DataWarning, stacklevel=2)
     notes += [*doubts, *_left_out(raters, "video", [list(rater.ratings) for rater in raters])]
-    if not wanted:
-        notes += _left_out(raters, "action", [[known[key] for key in r.actions] for r in raters])
     keys = [*_KEYS, "video"]
     counts = pd.DataFrame(rows, columns=keys + TALLY_COLUMNS).groupby(keys).sum().reset_index()
     return Agreement(counts, tuple(notes))

@@ -124,7 +124,7 @@ def summarise(
     columns = [name for name in TALLY_COLUMNS if name in counts]
     sums = counts.groupby([*by, video])[columns].sum()
     keys = sums.index.to_frame(index=False)
-    strata = keys.groupby(within).ngroup().to_numpy() if within else np.zeros(len(keys), np.intp)
+    strata = np.asarray(keys.groupby(within).ngroup() if within else [0] * len(keys), np.intp)
     places = keys.groupby([within, video] if within else video).ngroup().to_numpy()
     draws = _draws(strata[np.unique(places, return_index=True)[1]])
     rows = [np.asarray(own.index) for _, own in keys.groupby(list(by))]
@@ -132,7 +132,8 @@ def summarise(
     firsts = [own[0] for own in rows]
     groups = strata[firsts] * balanced
 
-    table, means = keys.loc[firsts, list(by)].reset_index(drop=True), {}
+    table = keys.loc[firsts, list(by)].reset_index(drop=True)
+    means: dict[str, float] = {}
     totals = sums.groupby(list(by)).sum().reset_index(drop=True)
     frames = {"true_frames": totals.tp + totals.fn, "predicted_frames": totals.tp + totals.fp}
     parts = []
@@ -165,7 +166,7 @@ def _cell(row: Mapping[Any, Any], name: str) -> str:
         return "-" * (name in row)
     if name.endswith("_frames"):
         return f"{row[name]:.0f}"
-    value, edge = ("+.0%", "+.0%") if name.endswith("_bias") else (".3f", ".2f")
+    value, edge = ("+z.0%", "+z.0%") if name.endswith("_bias") else (".3f", ".2f")
     low, high = row[f"{name}_low"], row[f"{name}_high"]
     plain = pd.isna(low) or name in ("precision", "recall")
     return f"{row[name]:{value}}" + ("" if plain else f" [{low:{edge}}, {high:{edge}}]")

@@ -78,16 +78,17 @@ class Scores:
 
     @property
     def mean_f1(self) -> float:
-        "The mean over the rows of `table` that have an F1."
-        return self._figures.means["f1"]
+        "The mean over the rows of `table` that have an F1. Alone, it costs no resampling."
+        sums = self.counts.groupby(["lab_id", "action"])[["tp", "fp", "fn"]].sum().astype(float)
+        return float((2 * sums["tp"] / (sums["tp"] + sums.sum(axis=1))).mean())
 
     @property
     def means(self) -> dict[str, float]:
         "The mean of each figure in `table`, with the mean's own `_low` and `_high`."
-        means = dict(self._figures.means)
-        if not math.isclose(means["f1"], self.mean_f1):  # a metric with a mean of its own
-            means |= {"f1": self.mean_f1, "f1_low": math.nan, "f1_high": math.nan}
-        return means
+        means, f1 = self._figures.means, self.mean_f1
+        if not math.isclose(means["f1"], f1):  # a metric with a mean of its own
+            means = means | {"f1_low": math.nan, "f1_high": math.nan}
+        return means | {"f1": f1}
 
     @property
     def mean_f1_interval(self) -> tuple[float, float]:
