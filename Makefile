@@ -30,7 +30,7 @@ lock: .venv/.heavy
 	touch $@ .venv/.run
 
 .venv/.heavy: .venv/.dev
-	$(PIP) --editable '.[lightning]'
+	$(PIP) --editable '.[lightning,browser]'
 	touch $@
 
 # Triton gets a folder of its own, since torch behaves differently where it can be imported.
