@@ -1,0 +1,337 @@
+"""The report's tables against cases worked on paper and frame-by-frame counts, and its files."""
+
+import base64
+import csv
+import json
+import re
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from mouse_feats.behavior.origin import Origin
+from mouse_feats.cli import main
+from mouse_feats.core.errors import DataError, DataWarning
+from mouse_feats.data.bouts import BOUT_COLUMNS
+from mouse_feats.data.tracks import Tracks
+from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.review import report as reporting
+from mouse_feats.review import study as studying
+from mouse_feats.review.effects import effect_size
+from mouse_feats.review.errors import confusion_table, disagreement_table, uncertain_table
+from mouse_feats.review.groups import compare_groups, unit_table
+from mouse_feats.review.measures import animal_table, pair_table
+from mouse_feats.review.report import report
+from mouse_feats.review.study import load_study
+
+pytestmark = pytest.mark.filterwarnings("ignore::mouse_feats.core.errors.DataWarning")
+ATTACK, BACK, HUDDLE = "mouse1,mouse2,attack", "mouse2,mouse1,attack", "mouse1,mouse2,huddle"
+
+
+def table(*rows, **columns):
+    """Bouts from rows such as (1, ATTACK, 0, 10)."""
+    cells = [(video, *what.split(",", 2), start, stop) for video, what, start, stop in rows]
+    return pd.DataFrame(cells, columns=BOUT_COLUMNS).assign(**columns)
+
+
+def dataset(root, *rows, mice=2, **facts):
+    """Videos 1, 2, ... of 100 frames at 10 fps. A row may hold `labels` and `xy`."""
+    usual = {"lab_id": "A", "frames_per_second": 10, "behaviors_labeled": [ATTACK], **facts}
+    recordings = []
+    for k, row in enumerate(map(dict, rows), 1):
+        xy, labels = row.pop("xy", np.zeros((100, mice, 1, 2), np.float32)), row.pop("labels", None)
+        tracks = Tracks(xy, tuple(range(1, xy.shape[1] + 1)), ("nose",))
+        recordings.append(Recording({**usual, "video_id": k, **row}, tracks, labels))
+    return write_dataset(root, recordings, "test")
+
+
+def cells(frame, *columns):
+    return frame[list(columns)].to_numpy().tolist()
+
+
+def test_what_was_not_asked_is_not_a_zero(tmp_path):
+    alone = np.zeros((100, 1, 1, 2), np.float32)
+    videos = dataset(tmp_path, {}, {"behaviors_labeled": [BACK]}, {"xy": alone})
+    with pytest.warns(DataWarning, match="Untracked animals .*: 3"):
+        animals = animal_table(load_study(videos, table((1, ATTACK, 20, 30))))
+    assert cells(animals, "video_id", "animal", "total_s", "latency_s", "censored") == [
+        [1, "mouse1", 1, 2, False],
+        [2, "mouse2", 0, 10, True],
+    ]
+    assert np.isnan(animals["mean_length_s"][1])
+
+
+def test_an_action_that_the_model_never_learnt_is_not_a_zero(tmp_path, monkeypatch):
+    videos = dataset(tmp_path, {}, behaviors_labeled=[ATTACK, HUDDLE, "mouse1,self,rear"])
+    bouts = table((1, ATTACK, 0, 5))
+    with pytest.warns(DataWarning, match="no bout in any video.*: huddle, rear"):
+        assert load_study(videos, bouts).actions == ["attack", "huddle", "rear"]
+    origin = Origin(methods="A model.", thresholds={"attack": 0.5, "rear": 0.5}, counts=[])
+    monkeypatch.setattr(studying, "_origin", lambda *_: origin)
+    with pytest.warns(DataWarning, match="never learnt them: huddle"):
+        assert load_study(videos, bouts).actions == ["attack", "rear"]
+
+
+def test_videos_that_list_nothing_share_what_was_found(tmp_path):
+    videos = dataset(tmp_path, {}, {}, behaviors_labeled=[])
+    study = load_study(videos, table((1, "mouse2,mouse1,huddle", 0, 5)), undirected=["huddle"])
+    assert cells(animal_table(study), "video_id", "animal", "total_s") == [
+        [1, "mouse1+mouse2", 0.5],
+        [2, "mouse1+mouse2", 0],
+    ]
+
+
+def test_two_targets_at_once_are_two_bouts_and_one_time(tmp_path):
+    other = "mouse1,mouse3,attack"
+    videos = dataset(tmp_path, {}, mice=3, behaviors_labeled=[ATTACK, other])
+    study = load_study(videos, table((1, ATTACK, 10, 30), (1, other, 20, 60)))
+    assert cells(animal_table(study), "total_s", "bouts", "mean_length_s") == [[5, 2, 3]]
+    assert cells(pair_table(study), "target_id", "total_s") == [["mouse2", 2], ["mouse3", 4]]
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    facts = {"behaviors_labeled": [ATTACK, BACK, HUDDLE], "undirected_actions": ["huddle"]}
+    labels = table((1, ATTACK, 5, 40), (1, HUDDLE, 30, 60), (1, BACK, 70, 95))
+    row = {"trial_start_s": 1.3, "trial_stop_s": 9, "scored_frames": [[10, 80]], "labels": labels}
+    return dataset(tmp_path_factory.mktemp("windowed"), row, **facts)
+
+
+kinds = st.sampled_from([ATTACK, BACK, HUDDLE, "mouse2,mouse1,huddle"])
+bout_rows = st.lists(
+    st.tuples(kinds, st.integers(0, 99), st.integers(0, 30)).map(
+        lambda b: (1, b[0], b[1], min(b[1] + b[2], 100))
+    ),
+    max_size=8,
+)
+
+
+def frames(rows, what):
+    on = np.zeros(100, bool)
+    for _, kind, start, stop in rows:
+        on[start:stop] |= kind == what or ("huddle" in kind and "huddle" in what)
+    return on
+
+
+@given(bout_rows, st.sampled_from([3, 11, 25, 77]))
+def test_bins_match_a_count_of_frames(windowed, rows, width):
+    bins = animal_table(load_study(windowed, table(*rows)), width / 10)
+    for animal, what in (("mouse1", ATTACK), ("mouse2", BACK), ("mouse1+mouse2", HUDDLE)):
+        on = frames(rows, what)[13:90]
+        onset = on & ~np.r_[False, on[:-1]]
+        expected = []
+        for k in range(0, 77, width):
+            starts = k + np.flatnonzero(onset[k : k + width])
+            lengths = [np.r_[on[s:], False].argmin() / 10 for s in starts]
+            wait = starts[0] - k if lengths else len(on[k : k + width])
+            mean = np.mean(lengths) if lengths else np.nan
+            expected.append([on[k : k + width].sum() / 10, len(starts), mean, wait / 10])
+        own = bins[bins["animal"] == animal]
+        assert_allclose(cells(own, "total_s", "bouts", "mean_length_s", "latency_s"), expected)
+
+
+@given(bout_rows)
+def test_confusions_and_disagreements_add_up_to_the_frames(windowed, rows):
+    study = load_study(windowed, table(*rows))
+    confusions, worst = confusion_table(study), disagreement_table(study, 100)
+    labels = [(1, ATTACK, 5, 40), (1, HUDDLE, 30, 60), (1, BACK, 70, 95)]
+    for action, whats in (("attack", [ATTACK, BACK]), ("huddle", [HUDDLE])):
+        true, said = (np.array([frames(r, w)[10:80] for w in whats]) for r in (labels, rows))
+        own = confusions[confusions["labelled"] == action]
+        assert_allclose(own["seconds"].sum(), true.sum() / 10)
+        assert_allclose(
+            own.query("predicted == labelled")["seconds"].sum(), (true & said).sum() / 10
+        )
+        for kind, wrong in (("missed", true & ~said), ("false alarm", said & ~true)):
+            errors = worst[(worst["action"] == action) & (worst["kind"] == kind)]
+            assert_allclose(float(errors["seconds"].sum()), wrong.sum() / 10)
+    assert worst["seconds"].is_monotonic_decreasing
+
+
+def test_stretches_keep_to_the_unscored_part_of_the_trial(windowed):
+    rows = (1, ATTACK, 0, 8), (1, ATTACK, 40, 50), (1, BACK, 82, 86), (1, ATTACK, 93, 99)
+    study = load_study(windowed, table(*rows, confidence=[0.5, 0.5, 0.75, 0.5]))
+    assert cells(uncertain_table(study), "start_frame", "stop_frame", "doubt") == [[80, 90, 0.25]]
+
+
+def test_an_animal_in_several_videos_is_one_unit(tmp_path):
+    """Control: 20% (in two trials of 10 and 5 s), 10% and 30%. Drug: 40%, 50% and 60%."""
+    animals = [(7, "wt"), (7, "wt"), (8, "wt"), (None, "wt"), (1, "drug"), (2, "drug"), (3, "drug")]
+    rows = [{"mouse1_id": id_, "mouse1_condition": group} for id_, group in animals]
+    rows[1]["trial_stop_s"] = 5
+    rows[6]["xy"] = np.where(np.arange(100)[:, None, None, None] < 70, np.zeros((2, 1, 2)), np.nan)
+    bouts = table(*((k, ATTACK, 0, n) for k, n in enumerate([30, 0, 10, 30, 40, 50, 60], 1)))
+    study = load_study(dataset(tmp_path, *rows), bouts)
+
+    (seven,) = unit_table(study, "condition").query("videos == 2").to_dict("records")
+    assert (seven["percent_time"], seven["bouts_per_min"], seven["mean_length_s"]) == (20, 4, 3)
+    assert (seven["latency_s"], seven["censored"]) == (2.5, 1)
+    effect = compare_groups(study, "condition").iloc[0]
+    assert (effect["group"], effect["n"], effect["reference_n"]) == ("drug", 3, 3)
+    names = ["difference", "difference_low", "hedges_g", "coverage", "reference_coverage"]
+    low = 30 - 2.7764 * 10 * (2 / 3) ** 0.5
+    assert_allclose(effect[names].tolist(), [30, low, 2.4, 0.9, 1], 1e-4)
+    assert compare_groups(study, "mouse1_condition", "drug")["difference"][0] == -30
+
+
+def test_pairs_and_per_mouse_columns(tmp_path):
+    rows = [{"mouse1_sex": a, "mouse2_sex": b} for a, b in ("mm", "mf", "fm")]
+    facts = {"behaviors_labeled": [ATTACK, BACK, HUDDLE], "undirected_actions": ["huddle"]}
+    study = load_study(dataset(tmp_path, *rows, **facts), table())
+    counts = unit_table(study, "sex").groupby(["action", "group"]).size().to_dict()
+    assert counts == {
+        ("attack", "f"): 2,
+        ("attack", "m"): 4,
+        ("huddle", "f + m"): 2,
+        ("huddle", "m"): 1,
+    }
+    assert len(unit_table(study, "mouse2_sex").query("action == 'attack'")) == 3
+
+
+def test_bias_comes_only_from_what_the_model_never_saw_and_counts_once(tmp_path):
+    rows = [{"dose": dose, "labels": table((0, ATTACK, 0, 20))} for dose in (0, 0, 5)]
+    bouts = table((1, ATTACK, 0, 30), (2, ATTACK, 0, 90), (3, ATTACK, 0, 10))
+    bouts = bouts.assign(trained_on=[False, True, False], out_of_fold=[False, False, True])
+    study = load_study(dataset(tmp_path, *rows), bouts)
+    names = "reference_bias", "reference_bias_videos", "bias", "bias_videos"
+    assert cells(compare_groups(study, "dose"), *names)[0] == [0.5, 1, -0.5, 1]
+
+    count = {"lab_id": "A", "action": "attack", "true_seconds": 2, "facts": {"dose": 5.0}}
+    counts = [{**count, "video_id": k, "predicted_seconds": s} for k, s in ((3, 1), (9, 4))]
+    study = replace(study, origin=Origin(methods="", thresholds={"attack": 0.5}, counts=counts))
+    assert cells(compare_groups(study, "dose"), *names)[0] == [0.5, 1, 0.25, 2]
+
+
+@pytest.mark.parametrize("shared", [0, 6])
+def test_intervals_are_scipys(shared):
+    stats = pytest.importorskip("scipy.stats")
+    a, b = np.random.default_rng(0).normal([[1], [0]], [[3], [1]], (2, 6))
+    effect = effect_size(pd.Series(a), pd.Series(b, np.arange(6) + 6 - shared))
+    test = stats.ttest_rel(a, b) if shared else stats.ttest_ind(a, b, equal_var=False)
+    assert_allclose(effect[1:3], test.confidence_interval(), 1e-4)
+
+
+@pytest.mark.parametrize("shared", [0, 4, 8])
+def test_intervals_hold_the_truth_about_95_times_in_100(shared):
+    rng, held = np.random.default_rng(1), []
+    for _ in range(400):
+        animals = rng.normal(0, 0.5**0.5, 16)
+        ids = np.arange(8), np.arange(8) + 8 - shared
+        a, b = (pd.Series(animals[own] + rng.normal(0, 0.5**0.5, 8), own) for own in ids)
+        e = effect_size(a + 1, b)
+        held.append(
+            [e.difference_low < 1 < e.difference_high, e.hedges_g_low < 1 < e.hedges_g_high]
+        )
+    assert_allclose(np.mean(held, 0), 0.95, atol=0.035)
+
+
+def page_data(page):
+    return json.loads(re.search(r'id="data">(.*?)</script>', page.read_text("utf-8"))[1])
+
+
+@pytest.mark.parametrize("labels", [None, table(), table((0, ATTACK, 0, 9))])
+@pytest.mark.parametrize("bouts", [table(), table((1, ATTACK, 0, 5))])
+def test_six_columns_no_run_and_maybe_no_labels_or_bouts(tmp_path, capsys, labels, bouts):
+    dataset(tmp_path / "data", *({"dose": dose, "labels": labels} for dose in (0, 1)))
+    bouts.to_csv(tmp_path / "bouts.csv", index=False)
+    paths = [str(tmp_path / name) for name in ("data", "bouts.csv", "r.html")]
+    assert main(["report", *paths[:2], "--out", paths[2], "--compare", "dose"]) == 0
+    assert "r_tables" in capsys.readouterr().out
+    assert pd.read_csv(tmp_path / "r_tables/animals.csv")["total_s"].tolist() == [
+        0.5 * len(bouts),
+        0,
+    ]
+    assert (tmp_path / "r_tables/scores.csv").exists() == (labels is not None)
+    assert len(page_data(tmp_path / "r.html")["videos"]) == 2
+
+
+def test_nothing_listed_and_nothing_found(tmp_path):
+    made = report(dataset(tmp_path, {}, behaviors_labeled=[]), table(), tmp_path / "r.html")
+    assert made.tables["animals"].empty
+    assert "no behaviours are listed" in made.page.read_text("utf-8")
+
+
+def test_names_stay_text(tmp_path):
+    names = ["</script><script>alert(1)</script>", "=cmd|'x'!A1", '_$\\bad{$ "q" {{7*7}}\x07鼠']
+    whats = [f"mouse1,mouse2,{name}" for name in names]
+    bouts = table(*((k, what, 0, 10 * k) for what in whats for k in (1, 2, 3)))
+    rows = [dict.fromkeys(["video_name", "mouse1_name", "=g"], name) for name in names]
+    videos = dataset(tmp_path, *({**r, "labels": bouts[:1]} for r in rows), behaviors_labeled=whats)
+    made = report(videos, bouts.assign(confidence=0.6), tmp_path / "r.html", compare="=g")
+
+    html = made.page.read_text("utf-8")
+    assert (html.count("<script"), html.count("</script")) == (2, 2)
+    assert page_data(made.page)["actions"] == sorted(names)
+    pictures = map(base64.b64decode, re.findall(r"svg\+xml;base64,([^\"]+)", html))
+    texts = {text for svg in pictures for text in ElementTree.fromstring(svg).itertext()}
+    assert {names[1], '_$\\bad{$ "q" {{7*7}} 鼠'} <= texts
+    for path in made.folder.glob("*.csv"):
+        with path.open(encoding="utf-8") as file:
+            assert not any(cell.startswith("=") for row in csv.reader(file) for cell in row)
+    assert "'=cmd" in (made.folder / "animals.csv").read_text("utf-8")
+
+
+def test_only_an_earlier_report_is_replaced_and_only_whole(tmp_path, monkeypatch):
+    videos, bouts = dataset(tmp_path / "data", {"dose": 0}, {"dose": 1}), table((1, ATTACK, 0, 5))
+    page, folder = tmp_path / "r.html", tmp_path / "r_tables"
+    report(videos, bouts, page, compare="dose")
+    (folder / "mine.csv").write_text("mine")
+    report(videos, bouts, page)
+    assert {p.stem for p in folder.glob("*.csv")} == {
+        "animals",
+        "bins",
+        "pairs",
+        "videos",
+        "uncertain",
+        "mine",
+    }
+
+    (folder / "groups.csv").write_text("mine too")
+    before = {path: path.read_bytes() for path in (page, *folder.glob("[!.]*"))}
+    with pytest.raises(DataError, match=r"groups\.csv that no report wrote"):
+        report(videos, table(), page, compare="dose")
+
+    def full(table, path, write=reporting.write_table):
+        if path.stem == "videos":
+            raise DataError("The disk is full.")
+        write(table, path)
+
+    monkeypatch.setattr(reporting, "write_table", full)
+    with pytest.raises(DataError, match="full"):
+        report(videos, table(), page)
+    assert before == {path: path.read_bytes() for path in (page, *folder.glob("[!.]*"))}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"compare": "doze"}, "Did you mean 'dose'"),
+        ({"compare": "lab_id"}, "makes 1 group"),
+        ({"compare": "dose", "reference": "9"}, "no group '9'"),
+        ({"reference": "0"}, "Name the column"),
+        ({"bin_seconds": 0}, "bin of 0 s"),
+        ({"bin_seconds": float("nan")}, "bin of nan s"),
+        ({"actions": ["atack"]}, "Did you mean 'attack'"),
+        ({"clips": "nowhere"}, "clips.json"),
+        ({"run": "nowhere"}, "nowhere"),
+        ({"out": "bouts.csv"}, "ends in .html"),
+        ({"bouts": table((5, ATTACK, 0, 5))}, "bouts of video 5"),
+        ({"bouts": table((1, ATTACK, 0, 5), confidence=80)}, "from 0 to 1"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(tmp_path, monkeypatch, settings, message):
+    monkeypatch.chdir(tmp_path)
+    videos = dataset("data", {"dose": 0}, {"dose": 1})
+    with pytest.raises(DataError, match=message):
+        report(videos, **{"bouts": table(), "out": "r.html", **settings})
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_a_trial_outside_its_video_is_refused(tmp_path):
+    with pytest.raises(DataError, match="video 1: the trial runs from 12 to 10 s"):
+        load_study(dataset(tmp_path, {"trial_start_s": 12}), table())
