@@ -22,6 +22,7 @@ from .core.files import PathLike, atomic_file, read_json, sole_writer, write_jso
 from .data.dataset import load_dataset
 from .data.simulate import simulate_dataset
 from .review.clips import cut_clips
+from .review.report import report
 
 # %% ../nbs/12_demo.ipynb #bbe1f9d1
 def _make_room(out: Path) -> None:
@@ -42,19 +43,23 @@ def run_demo(
     device: str | torch.device | None = None,
     progress: bool = True,
 ) -> Scores:
-    "Simulate three labs, train, and score on unseen videos. Everything is written into `out`."
+    "Simulate three labs, train, and report on unseen videos. Everything is written into `out`."
     windows = {"frames_in_window": 91, "window_len_seconds": 6}
     quick = {"lr": 0.01, "model": {"width": 48, "depth": 3}, "features_config": windows}
     config = TrainConfig.resolve(quick, steps=steps, smooth_seconds=0.1)
     device = pick_device(device)
     with sole_writer(out) as folder:
         _make_room(folder)
-        videos = simulate_dataset(folder / "data")
+        videos = simulate_dataset(folder / "data", test_videos_per_lab=4)
         run = train(videos, folder / "run", config, device=device, progress=progress)
         unseen = load_dataset(folder / "data", "test")
+        for video in unseen[3::4]:
+            video.annotation_path.unlink()  # as in a real study, not every video has labels
         bouts = predict(run, unseen, folder / "bouts.csv", device=device, progress=progress)
         with atomic_file(folder / "ethogram.png") as draft:
             plot_ethogram(unseen[0], bouts).savefig(draft, dpi=130)
         surest = bouts.sort_values("confidence", ascending=False).drop_duplicates("action").head(3)
         cut_clips(unseen, surest, folder / "clips", pad_seconds=0.5, progress=progress)
+        page = folder / "report.html"
+        report(unseen, folder / "bouts.csv", page, compare="condition", progress=progress)
         return score(unseen, bouts)

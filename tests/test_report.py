@@ -15,9 +15,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from mouse_feats.behavior.origin import Origin
+from mouse_feats.behavior.predict import predict
+from mouse_feats.behavior.train import train
 from mouse_feats.cli import main
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS
+from mouse_feats.data.simulate import simulate_dataset
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.review import report as reporting
@@ -248,6 +251,21 @@ def test_six_columns_no_run_and_maybe_no_labels_or_bouts(tmp_path, capsys, label
     ]
     assert (tmp_path / "r_tables/scores.csv").exists() == (labels is not None)
     assert len(page_data(tmp_path / "r.html")["videos"]) == 2
+
+
+def test_the_run_fills_in_the_methods(tmp_path):
+    videos = simulate_dataset(
+        tmp_path / "data", videos_per_lab=2, test_videos_per_lab=1, seconds=10
+    )
+    small = {"steps": 2, "batch_size": 2, "model": {"width": 8, "depth": 2}, "actions": ["sniff"]}
+    run = train(videos, tmp_path / "run", small, progress=False)
+    bouts = predict(run, tmp_path / "data", progress=False)
+    made = report(tmp_path / "data", bouts, tmp_path / "r.html", run=tmp_path / "run")
+    assert Origin.of(run).methods in made.methods
+    assert "[Say here" not in made.methods
+    assert (
+        set(made.tables["animals"]["action"]) == set(made.tables["scores"]["action"]) == {"sniff"}
+    )
 
 
 def test_nothing_listed_and_nothing_found(tmp_path):

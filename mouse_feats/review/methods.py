@@ -6,12 +6,12 @@
 __all__ = ['counted', 'simulated', 'methods_text']
 
 # %% ../../nbs/08_review/08_methods.ipynb #5d282030
+import importlib
 import math
 from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
-import mouse_feats
 from ..core.errors import listed
 from .study import Study, fact_text
 
@@ -100,4 +100,5 @@ def methods_text(
     sentences = [*_data(study), model, *_accuracy(study), *_measures(study, bin_seconds)]
     if column is not None and effects is not None and len(effects):
         sentences += _statistics(column, effects)
-    return " ".join([*sentences, f"Tables were made with mouse_feats {mouse_feats.__version__}."])
+    version = importlib.import_module("mouse_feats").__version__  # the package lies above us
+    return " ".join([*sentences, f"Tables were made with mouse_feats {version}."])

@@ -68,7 +68,8 @@ def _legend(ax: Axes, names: Iterable[object], grow: bool, styles: Sequence[int]
 
 def _rows(ax: Axes | None, actions: Sequence[str], lanes: int, label: str) -> Axes:
     "Axes with a row for each action, wide enough for `lanes` marks."
-    ax = _axes(ax, 5.2, 1 + max(len(actions), 1) * max(0.42, 0.1 + 0.11 * lanes))
+    count = max(len(actions), 1)
+    ax = _axes(ax, 5.2, 1 + min(count * max(0.42, 0.1 + 0.11 * lanes), max(7, 0.25 * count)))
     ax.set_yticks(range(len(actions)), [short_text(action) for action in actions], **_TEXT)
     ax.set_ylim(max(len(actions), 1) - 0.5, -0.5)
     ax.set_xlabel(label, **_TEXT)
@@ -95,7 +96,7 @@ def plot_animals(
     actions, grow = sorted(set(table["action"])), ax is None
     groups = list(table.groupby("group")) if "group" in table else [("", table)]
     ax, rng = _rows(ax, actions, len(groups), _label(table, measure)), np.random.default_rng(0)
-    many, lanes = len(table) > 600, len(groups)
+    many, lanes = len(table) > 150 * len(actions), len(groups)
     for k, (_, part) in enumerate(groups):
         rows = part["action"].map(actions.index).to_numpy(float) + _lane(k, lanes)
         dots: dict[str, Any] = {
@@ -104,7 +105,7 @@ def plot_animals(
             "linewidths": 0,
         }
         jitter = rng.uniform(-0.2, 0.2, len(part)) / lanes
-        ax.scatter(part[measure], rows + jitter, rasterized=many, **dots, **_style(k))
+        ax.scatter(part[measure], rows + jitter, rasterized=len(table) > 600, **dots, **_style(k))
         means = part[measure].groupby(rows).mean()
         ax.vlines(means, means.index - 0.33 / lanes, means.index + 0.33 / lanes, "#222222", lw=1.5)
     if "group" in table:

@@ -19,6 +19,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..behavior.origin import Origin, read_origin
+from ..behavior.run import load_run
 from ..behavior.scores import Scores, gather_spans, score
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
@@ -157,8 +158,6 @@ class Study:
 # %% ../../nbs/08_review/02_study.ipynb #0a5633c8
 def _origin(bouts: pd.DataFrame | PathLike, run: PathLike | None) -> Origin | None:
     if run is not None:
-        from mouse_feats.behavior.run import load_run  # only this needs torch
-
         return Origin.of(load_run(run))
     return None if isinstance(bouts, pd.DataFrame) else read_origin(bouts)
 
@@ -180,6 +179,34 @@ def _checked(
     if absent := [action for action in named if action not in known]:
         raise DataError(f"{source} has no action '{absent[0]}'. {suggest(absent[0], known)}")
     return table
+
+
+_NO_BOUT = "These actions have no bout in any video, and count as zero, which is wrong if "
+_NO_BOUT += "the model never learnt them (give --run or --actions)"
+_NO_LIST = "These videos list no behaviours, so only what was found in one of them has rows, and "
+_NO_LIST += "an action counts for its agent unless it is named in --undirected"
+_UNLISTED = "These videos have bouts of behaviours that they do not list. Such bouts count, but "
+_UNLISTED += "only a listed behaviour can be a zero"
+
+
+def _found(
+    video: Video,
+    asked: Sequence[Behavior],
+    spans: dict[Behavior, list[Span]],
+    mice: Collection[int],
+    doubts: defaultdict[str, list[Any]],
+) -> dict[Behavior, list[Span]]:
+    "`spans`, and an empty list for whatever else was `asked` about tracked `mice`."
+    found = {b: [] for b in asked if b.agent in mice and b.target in mice} | spans
+    late = any(own and own[-1][1] > video.n_frames for own in spans.values())
+    for doubt, applies in (
+        ("Untracked animals are left out of these videos", video.labeled and {*asked} - {*found}),
+        (_UNLISTED, video.labeled and {*spans} - {*asked}),
+        ("Check the frame rate, as bouts go on after these videos end", late),
+    ):
+        if applies:
+            doubts[doubt].append(video.video_id)
+    return dict(sorted(found.items()))
 
 
 def load_study(
@@ -207,7 +234,7 @@ def load_study(
         taught.get("undirected", ()), *(v.undirected for v in dataset)
     )
     unordered = {v.video_id: v.undirected if v.labeled else shared for v in dataset}
-    spans, seen = gather_spans(table, unordered), set(table["action"])
+    spans, known = gather_spans(table, unordered), learnt | set(table["action"])
     unlisted = [video.video_id for video in dataset if not video.labeled]
     every = [*itertools.starmap(Behavior, taught.get("behaviors", ()))]
     every += [behavior for video_id in unlisted for behavior in spans[video_id]]
@@ -217,35 +244,18 @@ def load_study(
         doubts[_NO_LIST] += unlisted
     trials = []
     for video in tqdm(dataset, "Reading", unit="video", leave=False, disable=not progress or None):
-        own, window = spans[video.video_id], _window(video, dataset.table_path, doubts)
+        window = _window(video, dataset.table_path, doubts)
         coverage = _coverage(video, window)
-        found: dict[Behavior, list[Span]] = {}
-        for behavior in [video.canonical(b) for b in video.labeled] or usual:
-            if actions and behavior.action not in actions:
-                continue
-            if origin and behavior.action not in learnt | seen:
-                doubts["Left out, as the model never learnt them"].append(behavior.action)
-            elif {*behavior[:2]} <= {*coverage}:
-                found[behavior] = []
-                if not origin and behavior.action not in seen:
-                    doubts[_NO_BOUT].append(behavior.action)
-            elif video.labeled and behavior not in own:
-                doubts["Untracked animals are left out of these videos"].append(video.video_id)
-        if video.labeled and set(own) - set(map(video.canonical, video.labeled)):
-            doubts[_UNLISTED].append(video.video_id)
-        if any(last > video.n_frames for one in own.values() for _, last in one[-1:]):
-            doubts["Check the frame rate: bouts go on after these videos end"] += [video.video_id]
-        parts = unordered[video.video_id], dict(sorted((found | own).items())), _truth(video)
-        trials.append(Trial(video, window, *parts, coverage))
+        asked = [video.canonical(behavior) for behavior in video.labeled] or usual
+        asked = [behavior for behavior in asked if not actions or behavior.action in actions]
+        if unknown := [b.action for b in asked if b.action not in known]:
+            doubts["Left out, as the model never learnt them" if origin else _NO_BOUT] += unknown
+        asked = [behavior for behavior in asked if not origin or behavior.action in known]
+        found = _found(video, asked, spans[video.video_id], coverage, doubts)
+        trials.append(
+            Trial(video, window, unordered[video.video_id], found, _truth(video), coverage)
+        )
     notes = [f"{doubt}: {listed(dict.fromkeys(items))}." for doubt, items in doubts.items()]
     for note in notes:
         warnings.warn(note, DataWarning, stacklevel=2)
     return Study(dataset, table, tuple(trials), origin, tuple(notes))
-
-
-_NO_BOUT = "These actions have no bout in any video, and count as zero, which is wrong if "
-_NO_BOUT += "the model never learnt them (give --run or --actions)"
-_NO_LIST = "These videos list no behaviours, so only what was found in one of them has rows, and "
-_NO_LIST += "an action counts for its agent unless it is named in --undirected"
-_UNLISTED = "These videos have bouts of behaviours that they do not list. Such bouts count, but "
-_UNLISTED += "only a listed behaviour can be a zero"
