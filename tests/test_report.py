@@ -89,6 +89,17 @@ def test_videos_that_list_nothing_share_what_was_found(tmp_path):
     ]
 
 
+def test_videos_that_list_nothing_were_asked_what_the_model_learnt(tmp_path, monkeypatch):
+    class Taught(Origin):
+        behaviors: list[tuple[int, int, str]] = [(1, 2, "huddle"), (2, 2, "rear"), (3, 3, "rear")]
+        undirected: list[str] = ["huddle"]
+
+    origin = Taught(methods="", thresholds={"huddle": 0.5, "rear": 0.5})
+    monkeypatch.setattr(studying, "_origin", lambda *_: origin)
+    study = load_study(dataset(tmp_path, {}, behaviors_labeled=[]), table((1, HUDDLE, 0, 5)))
+    assert cells(animal_table(study), "animal", "bouts") == [["mouse1+mouse2", 1], ["mouse2", 0]]
+
+
 def test_two_targets_at_once_are_two_bouts_and_one_time(tmp_path):
     other = "mouse1,mouse3,attack"
     videos = dataset(tmp_path, {}, mice=3, behaviors_labeled=[ATTACK, other])
