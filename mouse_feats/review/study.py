@@ -197,7 +197,7 @@ def _found(
     doubts: defaultdict[str, list[Any]],
 ) -> dict[Behavior, list[Span]]:
     "`spans`, and an empty list for whatever else was `asked` about tracked `mice`."
-    found = {b: [] for b in asked if b.agent in mice and b.target in mice} | spans
+    found = {b: spans.get(b, []) for b in asked if b.agent in mice and b.target in mice} | spans
     late = any(own and own[-1][1] > video.n_frames for own in spans.values())
     for doubt, applies in (
         ("Untracked animals are left out of these videos", video.labeled and {*asked} - {*found}),
