@@ -30,6 +30,7 @@ from .board import writer_log
 from .checkpoints import RandomState, load_model, save_model
 from .distributed import on_rank_zero, reduce_metrics
 from .meters import AverageMeterDict
+from .muon import Muon
 from .pipeline import StepState, TrainPipeline
 from .signals import StopRequest
 from .stream import BatchStream
@@ -39,9 +40,10 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/03_training/09_loop.ipynb #85c893a6
 class LoopConfig(Config):
-    "How long and how to optimise, with AdamW, and how often to report and save."
+    "How long and how to optimise, and how often to report and save."
 
     steps: int = Field(default=1000, ge=1, description="Optimiser steps")
+    optimizer: Literal["adamw", "muon"] = "adamw"
     lr: float = Field(default=1e-3, gt=0, description="Peak learning rate")
     weight_decay: float = Field(default=0.01, ge=0, description="Spares biases and norm scales")
     warmup: float = Field(
@@ -114,7 +116,7 @@ class _Trainer:
             {"params": [p for p in self.parameters if p.ndim > 1]},
             {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(
+        self.optimizer = (Muon if config.optimizer == "muon" else torch.optim.AdamW)(
             groups,
             lr=config.lr,
             weight_decay=config.weight_decay,
