@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from mouse_feats.batching import collate_eval as collate_eval
     from mouse_feats.batching import shard_loader as shard_loader
     from mouse_feats.batching import write_shards as write_shards
+    from mouse_feats.behavior.agreement import agree as agree
     from mouse_feats.behavior.config import TrainConfig as TrainConfig
     from mouse_feats.behavior.ethogram import plot_ethogram as plot_ethogram
     from mouse_feats.behavior.kaggle import mabe_score as mabe_score
     from mouse_feats.behavior.predict import predict as predict
+    from mouse_feats.behavior.pretrain import pretrain as pretrain
     from mouse_feats.behavior.run import load_run as load_run
     from mouse_feats.behavior.scores import score as score
     from mouse_feats.behavior.train import train as train
@@ -45,6 +47,11 @@ if TYPE_CHECKING:
     from mouse_feats.lookup import FeaturesLookup as FeaturesLookup
     from mouse_feats.lookup import FeaturesLookupGPU as FeaturesLookupGPU
     from mouse_feats.review.clips import cut_clips as cut_clips
+    from mouse_feats.review.groups import compare_groups as compare_groups
+    from mouse_feats.review.measures import animal_table as animal_table
+    from mouse_feats.review.measures import pair_table as pair_table
+    from mouse_feats.review.report import report as report
+    from mouse_feats.review.study import load_study as load_study
     from mouse_feats.training import AverageMeter as AverageMeter
     from mouse_feats.training import AverageMeterDict as AverageMeterDict
     from mouse_feats.training import TrainPipeline as TrainPipeline
@@ -82,6 +89,12 @@ __getattr__, __dir__ = lazy_names(
         "lookup": "AugmentationsConfig FeaturesConfig FeaturesLookup FeaturesLookupGPU",
         "behavior.config": "TrainConfig",
         "behavior.train": "train",
+        "behavior.pretrain": "pretrain",
+        "behavior.agreement": "agree",
+        "review.report": "report",
+        "review.study": "load_study",
+        "review.measures": "animal_table pair_table",
+        "review.groups": "compare_groups",
         "behavior.run": "load_run",
         "behavior.predict": "predict",
         "behavior.scores": "score",

@@ -39,13 +39,17 @@ def _make_room(out: Path) -> None:
 def run_demo(
     out: PathLike = "demo",
     *,
-    steps: int = 400,
+    steps: int = 300,
     device: str | torch.device | None = None,
     progress: bool = True,
 ) -> Scores:
     "Simulate three labs, train, and report on unseen videos. Everything is written into `out`."
     windows = {"frames_in_window": 91, "window_len_seconds": 6}
-    quick = {"lr": 0.01, "model": {"width": 48, "depth": 3}, "features_config": windows}
+    quick = {
+        "lr": 0.01,
+        "model": {"width": 48, "depth": 3, "members": 1},
+        "features_config": windows,
+    }
     config = TrainConfig.resolve(quick, steps=steps, smooth_seconds=0.1)
     device = pick_device(device)
     with sole_writer(out) as folder:

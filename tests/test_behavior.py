@@ -17,6 +17,7 @@ from mouse_feats.behavior.folds import hold_out
 from mouse_feats.behavior.kaggle import score_kaggle
 from mouse_feats.behavior.labels import UNKNOWN, Timeline, VideoLabels, read_labels
 from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
+from mouse_feats.behavior.tuning import Rule
 from mouse_feats.data.bouts import Behavior
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video
@@ -28,7 +29,7 @@ PARTS = ["nose", "ear_left", "ear_right", "tail_base"]
 CHASES = ["mouse1,mouse2,chase", "mouse2,mouse1,chase"]
 SMALL = {
     "lr": 0.01,
-    "model": {"width": 24, "depth": 3},
+    "model": {"width": 24, "depth": 3, "members": 1},
     "features_config": {"frames_in_window": 46, "window_len_seconds": 3},
     "progress": False,
 }
@@ -72,12 +73,12 @@ def test_what_nobody_looked_for_gives_no_gradient(study, tmp_path):
     config = mf.TrainConfig.resolve(run.config, actions=["chase", "rear"])
     timeline = Timeline(read_labels(videos), config.actions)
     batch = LabelledWindows(windows_of(videos, config), timeline, config)[0]
-    pipeline = BehaviorPipeline(type(run.network)(config, run.vocabularies))
+    pipeline = BehaviorPipeline(type(run.networks[0])(config, run.vocabularies))
     outputs, losses = pipeline(batch)
     outputs["logits"].retain_grad()
     pipeline.process_entire_batch(batch, outputs, losses, StepState())["loss"].backward()
 
-    pulled = outputs["logits"].grad != 0
+    (pulled,) = outputs["logits"].grad != 0
     scored = (batch["frame_times"] >= 299.5) & (batch["frame_times"] < 399.5)
     assert 0 < scored.sum() < scored.numel()
     assert torch.equal(pulled[..., 0], scored)
@@ -95,7 +96,7 @@ def test_features_do_not_depend_on_the_camera(tmp_path, camera, parts):
     windows = windows_of(mf.write_dataset(tmp_path, [still, moved]), config)
     for pair in ([1, 2], [2, 2]):
         batch = windows(torch.tensor([[1, *pair], [2, *pair]]), torch.tensor([100, 100]))
-        values, known = pair_features(batch, 15)
+        values, known = pair_features(batch, 15, fade=3)
         torch.testing.assert_close(*(values * known), atol=2e-3, rtol=0)
         assert (values * known).std() > 0.05
 
@@ -121,14 +122,15 @@ def test_decoding_equals_a_choice_made_frame_by_frame(seed, chunk, may_overlap):
     p = np.random.default_rng(seed).random((3, 20)).astype("float32")
     behaviors, cuts = [Behavior(1, 2, a) for a in "abc"], {"a": 0.3, "b": 0.5, "c": 0.6}
     allowed = [("a", "b", True)] if may_overlap else []
-    found = np.zeros((3, 20), bool)
-    bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, cuts, (), allowed, chunk)
+    found, rates = np.zeros((3, 20), bool), [1, 1 / 4, 1 / 9]
+    rules = {a: Rule(threshold=cuts[a], rate=rate) for a, rate in zip(cuts, rates, strict=True)}
+    bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, rules, (), allowed, chunk, 0.5)
     for behavior, start, stop, confidence in bouts:
         k = behaviors.index(behavior)
         assert not found[k, max(start - 1, 0) : stop + 1].any()
         assert confidence == pytest.approx(p[k, start:stop].mean())
         found[k, start:stop] = True
-    for frame, margins in enumerate(p.T - list(cuts.values())):
+    for frame, margins in enumerate((p.T - list(cuts.values())) * [1, 2, 3]):
         wanted = {margins.argmax()} | ({0, 1} if may_overlap and margins.argmax() < 2 else set())
         assert set(np.flatnonzero(found[:, frame])) == {k for k in wanted if margins[k] >= 0}
 
@@ -148,7 +150,9 @@ def test_held_out_videos_do_not_move_the_weights(study, tmp_path):
     (held,) = first.learnt.held_out_videos
     noisy = [recording(k, jitter_cm=2) if k == held else recording(k) for k in range(1, 7)]
     second = mf.train(mf.write_dataset(tmp_path / "data", noisy), tmp_path / "b", steps=4, **SMALL)
-    assert torch.equal(first.network.head.weight, second.network.head.weight)
+    torch.testing.assert_close(
+        *(r.networks[0].state_dict() for r in (first, second)), atol=0, rtol=0
+    )
     assert first.learnt.fingerprints != second.learnt.fingerprints
 
 
@@ -248,7 +252,7 @@ def test_an_animal_does_one_thing_at_a_time_unless_the_labels_say_otherwise():
     curves = {behavior: np.full(3, p, "float32") for behavior, p in sure.items()}
 
     def kept(*rules):
-        bouts = decode(curves, 1, 3, {"attack": 0.5, "rear": 0.5}, *rules)
+        bouts = decode(curves, 1, 3, dict.fromkeys(["attack", "rear"], Rule(threshold=0.5)), *rules)
         return [round(confidence, 1) for *_, confidence in bouts]
 
     assert kept() == [0.9, 0.7]
@@ -264,10 +268,10 @@ def test_holding_out_spares_only_sources_and_keeps_copies_together(share):
         return VideoLabels(Video.from_row(row, Path(), "a"), ((0, 9),), bouts)
 
     labels = [labelled(k, action) for k, action in enumerate("aaaabc")]
-    _, held = hold_out(labels, list("abc"), share, list("xxyyzw"))
+    _, held = hold_out(labels, list("abc"), share, [0, 0, 1, 1, 2, 3])
     assert [one.video.video_id for one in held] in ([0, 1], [2, 3])
     with pytest.raises(mf.DataError, match="can be spared"):
-        hold_out(labels[3:], list("abc"), share, list("xyz"))
+        hold_out(labels[3:], list("abc"), share, [0, 1, 2])
 
 
 def test_bouts_replace_only_bouts(study):
@@ -291,7 +295,8 @@ def test_kaggle_scoring_matches_undirected_bouts_in_either_order(tmp_path):
 
 
 @pytest.mark.slow
-def test_rats_are_scored_better_than_by_boosted_trees(shared, tmp_path):
-    rats = shared / "data/rats"
-    bouts = mf.predict(mf.train(rats, tmp_path, progress=False), rats, progress=False)
-    assert mf.score(rats, bouts).mean_f1 >= 0.46
+def test_rats_are_scored_far_better_than_by_always_saying_yes(shared, tmp_path):
+    "On training videos alone: the test split is kept for the manual's one figure."
+    rats = mf.load_dataset(shared / "data/rats", "train")
+    run = mf.train(rats[:26], tmp_path, model={"members": 1}, progress=False)
+    assert mf.score(rats[26:], mf.predict(run, rats[26:], progress=False)).mean_f1 >= 0.4

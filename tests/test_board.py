@@ -292,7 +292,7 @@ def test_training_logs_its_progress_scores_curves_ethogram_and_settings(study):
         assert list(found) == [5, 10, 15, 20]
         assert min(found.values()) > 0
     assert scalars(events, "training/lr")[10] == pytest.approx(run.config.lr_at(9))
-    assert [e.step for e in events.Histograms("behavior/head/bias")][-1] == 20
+    assert [e.step for e in events.Histograms("behavior/members/0/head/bias")][-1] == 20
     f1 = run.learnt.held_out_f1
     assert list(f1) == ACTIONS
     for tag, value in {"f1": np.mean([*f1.values()]), **{f"f1/{a}": f1[a] for a in f1}}.items():
@@ -325,7 +325,7 @@ def validators(study, *sizes):
     windows = PairWindows(
         mf.FeaturesLookup(videos, config.features_config, config.aug, "cpu"), videos
     )
-    return [Validator(run.network.eval(), config, windows, labels[:size]) for size in sizes]
+    return [Validator(run.networks[0], config, windows, labels[:size]) for size in sizes]
 
 
 def test_the_ethogram_is_drawn_once_a_minute_and_at_the_end(study, tmp_path, monkeypatch):
@@ -342,7 +342,10 @@ def test_the_ethogram_is_drawn_once_a_minute_and_at_the_end(study, tmp_path, mon
 
 def validations(study):
     "Figures and counts for three held-out videos, for one (fewer than the ranks) and for none."
-    return [[one(None, None, 1), one.tally.counts.tolist()] for one in validators(study, 3, 1, 0)]
+    return [
+        [one(None, None, 1), [counts.tolist() for _, counts in sorted(one.tally.counts.items())]]
+        for one in validators(study, 3, 1, 0)
+    ]
 
 
 @pytest.mark.slow
@@ -371,7 +374,7 @@ def test_tensorboard_serves_a_run(study):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     expected = {
         "scalars": {"training/loss", "validation/f1/chase", "final/f1"},
-        "histograms": {"behavior/head/bias"},
+        "histograms": {"behavior/members/0/head/bias"},
         "images": {"validation/ethogram"},
         "pr_curves": {"precision_recall/chase", "precision_recall/rear"},
     }

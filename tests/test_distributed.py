@@ -269,7 +269,7 @@ def assert_same_run(found, expected):
         for run in (found, expected)
     ]
     assert names[0] == names[1]
-    weights = [mf.load_run(run).network.state_dict() for run in (found, expected)]
+    weights = [mf.load_run(run).networks[0].state_dict() for run in (found, expected)]
     torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
 
 

@@ -215,9 +215,11 @@ def test_bias_comes_only_from_what_the_model_never_saw_and_counts_once(tmp_path)
     names = "reference_bias", "reference_bias_videos", "bias", "bias_videos"
     assert cells(compare_groups(study, "dose"), *names)[0] == [0.5, 1, -0.5, 1]
 
-    count = {"lab_id": "A", "action": "attack", "true_seconds": 2, "facts": {"dose": 5.0}}
+    count = {"lab_id": "A", "action": "attack", "true_seconds": 2}
     counts = [{**count, "video_id": k, "predicted_seconds": s} for k, s in ((3, 1), (9, 4))]
-    study = replace(study, origin=Origin(methods="", thresholds={"attack": 0.5}, counts=counts))
+    facts = {k: {"dose": 5.0} for k in (3, 9)}
+    origin = Origin(methods="", thresholds={"attack": 0.5}, counts=counts, facts=facts)
+    study = replace(study, origin=origin)
     assert cells(compare_groups(study, "dose"), *names)[0] == [0.5, 1, 0.25, 2]
 
 

@@ -46,7 +46,7 @@ def home(tmp_path_factory):
     "A dataset, a config, and their unbroken run."
     home = tmp_path_factory.mktemp("resume")
     mf.simulate_dataset(home / "data", videos_per_lab=2, test_videos_per_lab=1, seconds=20)
-    settings = f"steps = {STEPS}\nbatch_size = 2\nsave_every = 1\n[model]\nwidth = 8\ndepth = 2\n"
+    settings = f"steps = {STEPS}\nbatch_size = 2\nsave_every = 1\n[model]\nwidth = 16\ndepth = 2\n"
     (home / "small.toml").write_text(settings)
     assert main(command(home, home / "whole")) == 0
     return home
@@ -89,7 +89,7 @@ def assert_resumes_exactly(home, out):
     assert 0 < saved_step(out) < STEPS
     assert main(command(home, out)) == 0
     resumed, whole = (mf.load_run(folder) for folder in (out, home / "whole"))
-    assert_close(resumed.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
+    assert_close(resumed.networks[0].state_dict(), whole.networks[0].state_dict(), rtol=0, atol=0)
     assert resumed.learnt == whole.learnt
     assert not list(out.glob(".*partial*"))
 

@@ -40,6 +40,8 @@ class ModelConfig(Config):
 
     width: int = Field(default=64, ge=1)
     depth: int = Field(default=5, ge=1, le=10, description="Each block doubles the reach in time")
+    members: int = Field(default=3, ge=1, le=32, description="Networks trained side by side")
+    fade: float = Field(default=3.0, ge=0, description="How fast a lost point fades, a second")
     dropout: float = Field(default=0.1, ge=0, lt=1)
     columns: list[_Column] = ["lab_id"]
 
@@ -47,16 +49,22 @@ class ModelConfig(Config):
 class TrainConfig(LoopConfig):
     "The loop's settings, and those of the behaviour model."
 
-    steps: int = Field(default=800, ge=1)
-    lr: float = Field(default=3e-3, gt=0)
-    weight_decay: float = Field(default=0.05, ge=0)
-    validate_every: int = Field(default=200, ge=0)
+    steps: int = Field(default=500, ge=1)
+    optimizer: Literal["adamw", "muon"] = "muon"
+    lr: float = Field(default=6e-3, gt=0)
+    weight_decay: float = Field(default=0.3, ge=0)
+    validate_every: int = Field(default=250, ge=0)
     batch_size: int = Field(default=16, ge=1, description="Windows in a batch, over all processes")
     seed: int = Field(default=0, ge=0, lt=2**63)
     actions: list[str] = Field(default=[], description="Empty: all that have a bout")
     held_out: float = Field(default=1 / 6, gt=0, le=0.5, description="Share of videos to tune on")
-    balance: float = Field(default=0.5, ge=0, le=1, description="Share of windows drawn by action")
+    folds: int = Field(default=1, ge=1, le=100, description="Above 1: a network for each fold")
+    group_by: str = Field(default="", description="A column, or 'animal', never split by a fold")
+    stratify_by: str = Field(default="", description="A column whose values all folds share")
+    balance: float = Field(default=0.25, ge=0, le=1, description="Share of windows drawn by action")
+    rarity: float = Field(default=0.5, ge=0, le=1, description="Actions count as time ** -rarity")
     smooth_seconds: float = Field(default=0.2, ge=0, le=60, description="Blur of probabilities")
+    context_seconds: float = Field(default=50, ge=0, le=3600, description="To each side; 0: none")
     features_config: WindowConfig = Field(default_factory=WindowConfig)
     aug: AugmentationsConfig = Field(default_factory=AugmentationsConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -60,6 +60,8 @@ def _refuse_two_actions(said: Mapping[Behavior, list[Span]], video_id: int, sour
 
 # %% ../../nbs/04_behavior/07_kaggle.ipynb #3ef3f404
 class _KaggleScores(Scores):
+    _labs_alike = True
+
     @cached_property
     def table(self) -> pd.DataFrame:
         return super().table.fillna({"f1": 0.0})

@@ -6,14 +6,16 @@
 __all__ = ['BehaviorNetwork']
 
 # %% ../../nbs/04_behavior/03_network.ipynb #40499ff8
+import math
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import TrainConfig
-from ..lookup.features import count_features, pair_features
+from ..lookup.features import LONGEST_AGE, feature_names, pair_features
 from ..lookup.vocabularies import Vocabularies
 
 # %% ../../nbs/04_behavior/03_network.ipynb #653bb49e
@@ -35,8 +37,37 @@ class _Block(nn.Module):
         return x + change
 
 
+class _Member(nn.Module):
+    def __init__(self, config: TrainConfig, vocabularies: Vocabularies, features: int) -> None:
+        super().__init__()
+        model, self.dropout = config.model, config.model.dropout
+        self.enter = nn.Linear(features, model.width)
+        self.codes = nn.ModuleDict(
+            {name: nn.Embedding(vocabularies.size(name), model.width) for name in model.columns}
+        )
+        for embedding in self.codes.parameters():
+            nn.init.zeros_(embedding)
+        self.blocks = nn.Sequential(
+            *(_Block(model.width, 2**k, model.dropout) for k in range(model.depth))
+        )
+        self.norm = nn.LayerNorm(model.width)
+        # With no actions it is pretrained, and gives back the features.
+        self.head = nn.Linear(model.width, len(config.actions) or features)
+
+    def forward(self, x: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        x = F.gelu(self.enter(_drop_channels(x, self.dropout, self.training)))
+        x = BehaviorNetwork.pool(x)
+        for name, embedding in self.codes.items():
+            codes = batch[f"{name}_idx"]
+            if self.training and self.dropout:  # so that code 0, for a value never seen, is learnt
+                codes = codes * (torch.rand(len(codes), device=codes.device) >= self.dropout)
+            x = x + embedding(codes)[:, None]
+        hidden: Tensor = self.norm(self.blocks(x))
+        return hidden
+
+
 class BehaviorNetwork(nn.Module):
-    "From a batch of `PairWindows` to logits [B, T, actions]."
+    "From a batch of `PairWindows` to each member's logits [members, B, T, actions]."
 
     mean: Tensor
     std: Tensor
@@ -44,45 +75,44 @@ class BehaviorNetwork(nn.Module):
 
     def __init__(self, config: TrainConfig, vocabularies: Vocabularies) -> None:
         super().__init__()
-        model, features = config.model, count_features(len(config.features_config.bodyparts))
-        self.hz, self.dropout = config.features_config.hz, model.dropout
-        self.reach = self.stride * (
-            2**model.depth + 1
-        )  # in samples, with that of rates and blending
-        self.register_buffer("mean", torch.zeros(features, 1), persistent=False)
-        self.register_buffer("std", torch.ones(features, 1), persistent=False)
-        self.enter = nn.Linear(features, model.width)
-        self.codes = nn.ModuleDict(
-            {name: nn.Embedding(vocabularies.size(name), model.width) for name in model.columns}
-        )
-        for embedding in self.codes.parameters():
-            nn.init.zeros_(embedding)
-        blocks = [_Block(model.width, 2**k, model.dropout) for k in range(model.depth)]
-        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(model.width))
-        self.head = nn.Linear(model.width, len(config.actions))
+        model, features = config.model, len(feature_names(config.features_config.bodyparts))
+        self.hz, self.fade = config.features_config.hz, model.fade
+        ages = math.ceil(LONGEST_AGE * self.hz / self.stride) if self.fade else 0
+        # In samples, with that of ages, rates and blending.
+        self.reach = self.stride * (2**model.depth + 1 + ages)
+        self.register_buffer("mean", torch.zeros(features, 1))
+        self.register_buffer("std", torch.ones(features, 1))
+        members = [_Member(config, vocabularies, features) for _ in range(model.members)]
+        self.members = cast(list[_Member], nn.ModuleList(members))
+
+    @classmethod
+    def pool(cls, x: Tensor) -> Tensor:
+        "`x` [B, T, C] at the rate of the stack."
+        x = F.pad(x, (0, 0, 0, -x.shape[1] % cls.stride))
+        return x.reshape(len(x), -1, cls.stride, x.shape[2]).mean(2)
+
+    def features(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        "Values and trust, [B, F, T] each. The networks of one run can share them."
+        return pair_features(batch, self.hz, self.fade)
 
     def measure(self, batches: Iterable[Mapping[str, Tensor]]) -> None:
-        "Take each feature's mean and spread from `batches`, counting only known values."
+        "Take each feature's mean and spread from `batches`, as far as its values are trusted."
         sums = torch.zeros(3, len(self.mean), 1, dtype=torch.float64)
         for batch in batches:
-            values, known = (t.cpu().double() for t in pair_features(batch, self.hz))
-            sums += torch.stack([(known * values**k).mean((0, 2))[:, None] for k in range(3)])
+            values, trust = (t.cpu().double() for t in self.features(batch))
+            sums += torch.stack([(trust * values**k).mean((0, 2))[:, None] for k in range(3)])
         mean, square = sums[1:] / sums[0].clamp_min(1e-12)
         self.mean.copy_(mean)
         self.std.copy_((square - mean**2).clamp_min(0.1**2).sqrt())
 
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        values, known = pair_features(batch, self.hz)
-        x = _drop_channels(
-            ((values - self.mean) * (known / self.std)).mT, self.dropout, self.training
-        )
-        x, samples = F.gelu(self.enter(x)), x.shape[1]
-        x = F.pad(x, (0, 0, 0, -samples % self.stride)).unflatten(1, (-1, self.stride)).mean(2)
-        for name, embedding in self.codes.items():
-            codes = batch[f"{name}_idx"]
-            if self.training and self.dropout:  # so that code 0, for a value never seen, is learnt
-                codes = codes * (torch.rand(len(codes), device=codes.device) >= self.dropout)
-            x = x + embedding(codes)[:, None]
-        coarse = self.head(self.blocks(x)).mT
+    def inputs(self, values: Tensor, trust: Tensor) -> Tensor:
+        "Standard scores [B, T, F], drawn towards 0 where they are not trusted."
+        return (values - self.mean).mul_(trust).div_(self.std).mT.contiguous()
+
+    def forward(
+        self, batch: Mapping[str, Tensor], features: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        x = self.inputs(*features or self.features(batch))
+        coarse = torch.cat([member.head(member(x, batch)) for member in self.members]).mT
         logits: Tensor = F.interpolate(coarse, scale_factor=self.stride, mode="linear")
-        return logits.mT[:, :samples]
+        return logits.mT[:, : x.shape[1]].reshape(-1, *x.shape[:2], logits.shape[1])

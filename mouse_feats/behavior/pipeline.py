@@ -48,7 +48,10 @@ class LabelledWindows(Sequence[dict[str, Any]]):
         return self.draw(index)
 
     def draw(self, number: int) -> dict[str, Any]:
-        "Batch `number`, of as many as are wanted."
+        "This process's rows of batch `number`, of as many as are wanted."
+        return self.share(self.whole(number))
+
+    def whole(self, number: int) -> dict[str, Any]:
         timeline, rng = self.timeline, np.random.default_rng([self.config.seed, number])
         which, where = rng.random((2, self.config.batch_size))
         stretch = np.searchsorted(self._ends, which * self._ends[-1], "right")
@@ -60,15 +63,20 @@ class LabelledWindows(Sequence[dict[str, Any]]):
         times = batch["frame_times"].cpu().numpy()
         labels = timeline.at(pair, times)
         labels[:, 1:][times[:, 1:] == times[:, :-1]] = UNKNOWN  # held beyond an end of the video
-        batch["labels"] = torch.from_numpy(labels)
+        return batch | {"labels": torch.from_numpy(labels)}
+
+    def share(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value[self.rows] for name, value in batch.items()} | {"source_name": "pose"}
 
 # %% ../../nbs/04_behavior/10_pipeline.ipynb #c245150c
 class BehaviorPipeline(TrainPipeline):
-    "Trains a network that gives logits [B, T, actions]."
+    "Trains a network that gives logits [members, B, T, actions], with `weights` for the actions."
 
-    def __init__(self, network: nn.Module) -> None:
+    weights: Tensor
+
+    def __init__(self, network: nn.Module, weights: Sequence[float] = (1.0,)) -> None:
         super().__init__({"behavior": network})
+        self.register_buffer("weights", torch.tensor(weights), persistent=False)
 
     def forward_pose(
         self, batch: Mapping[str, Any], state: StepState
@@ -76,7 +84,7 @@ class BehaviorPipeline(TrainPipeline):
         logits = self.networks["behavior"](batch).float()
         if not state.include_loss:
             return {"logits": logits}, {}
-        truth = (batch["labels"] == 1).float()
+        truth = (batch["labels"] == 1).float().expand_as(logits)
         loss = F.binary_cross_entropy_with_logits(logits, truth, reduction="none")
         return {"logits": logits}, {"loss": loss}
 
@@ -87,6 +95,6 @@ class BehaviorPipeline(TrainPipeline):
         losses: dict[str, Tensor],
         state: StepState,
     ) -> dict[str, Tensor]:
-        known = batch["labels"] != UNKNOWN
+        known = (batch["labels"] != UNKNOWN) * self.weights
         loss = masked_mean(losses["loss"], known, across_ranks=self.training)
         return {"loss": loss, "weight": known.sum()}

@@ -6,175 +6,160 @@
 __all__ = ['train']
 
 # %% ../../nbs/04_behavior/12_train.ipynb #d29a228c
-import contextlib
 import json
 import statistics
 import warnings
-import zlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from .config import TrainConfig
-from .decode import Tally
-from .folds import hold_out
-from mouse_feats.behavior.labels import (
-    Timeline,
-    VideoLabels,
-    choose_actions,
-    find_overlaps,
-    read_labels,
-)
+from .folds import Split, cross_folds, group_videos, hold_out
+from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
 from .pipeline import BehaviorPipeline, LabelledWindows
-from .predict import check_skeleton
-from .run import Learnt, Run
+from .predict import predict
+from .preparation import data_identity, load_labelled
+from .run import Fold, Learnt, Run
+from .scores import score
+from .transfer import Start
+from .tuning import Tally, Tuning
 from .validation import Validator
-from ..core.errors import DataError, DataWarning, listed, suggest
-from ..core.files import PathLike, sole_writer
+from ..core.errors import DataWarning, listed
+from ..core.files import PathLike
 from ..data.audit import refuse_errors
+from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
-from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows
-from ..lookup.vocabularies import MOUSE_FIELDS, VIDEO_FIELDS
-from ..training.distributed import on_rank_zero, process_group
+from ..training.distributed import on_rank_zero
+from ..training.job import Job, open_job
 from ..training.loop import fit
 
 # %% ../../nbs/04_behavior/12_train.ipynb #efeca232
-def _choose_bodyparts(videos: Dataset, wanted: Sequence[str]) -> list[str]:
-    counts = Counter(part for video in videos for part in video.bodyparts)
-    for part in wanted:
-        if part not in counts:
-            raise DataError(
-                f"No video of {videos.table_path} tracks '{part}'. {suggest(part, counts)}"
-            )
-    common = sorted(part for part, count in counts.items() if 10 * count >= len(videos))
-    return list(wanted) or common or sorted(counts)
-
-
-def _tracked(
-    labels: list[VideoLabels], windows: PairWindows, parts: list[str]
-) -> list[VideoLabels]:
-    "`labels` without the animals that have no points; a video with too few parts is refused."
-    kept, absent = [], []
-    for one in labels:
-        bodies = windows.bodies[one.video.video_id]
-        shown = bodies.parts(parts)
-        if len({*parts} & {*(shown or one.video.bodyparts)}) < min(2, len(parts)):
-            check_skeleton(one.video, shown, [parts])
-        unseen = {mouse for behavior in one.bouts for mouse in behavior[:2]} - set(bodies.mice)
-        absent += [f"mouse{mouse} in video {one.video.video_id}" for mouse in sorted(unseen)]
-        if bouts := {b: spans for b, spans in one.bouts.items() if not unseen & {*b[:2]}}:
-            kept.append(replace(one, bouts=bouts))
-    if absent and not kept:
-        raise DataError(f"No labelled animal has points: {listed(absent)}. Check their mouse_id.")
-    if absent:
-        note = f"Labels of animals that have no points are unused: {listed(absent)}."
-        warnings.warn(note, DataWarning, stacklevel=3)
-    return kept
-
-
-def _prepare(
-    videos: Dataset,
+def _fit_fold(
+    job: Job,
+    fold: int,
+    split: Split,
     config: TrainConfig,
-    device: torch.device,
-    cache: PathLike | None,
+    windows: PairWindows,
+    start: Start | None,
+    identity: Mapping[str, Any],
     progress: bool,
-) -> tuple[list[VideoLabels], PairWindows]:
-    "Read and check the data, and fill in the body parts and actions of `config`."
-    labels, features = read_labels(videos), config.features_config
-    videos = videos.subset(one.video.video_id for one in labels)
-    features.bodyparts = _choose_bodyparts(videos, features.bodyparts)
-    lookup = FeaturesLookup(
-        videos, features, config.aug, device, cache=cache, progress=None if progress else False
+) -> tuple[BehaviorNetwork, Tally]:
+    # These act after training, so a run may be resumed with others, and is then only tuned again.
+    loop = config.model_copy(update={"smooth_seconds": 0, "context_seconds": 0})
+    loop.seed = (config.seed + 1009 * fold) % 2**62
+    group, timeline = job.group, Timeline(split[0], config.actions)
+    torch.manual_seed(loop.seed)
+    network = BehaviorNetwork(config, windows.lookup.vocabularies)
+    network.measure(map(LabelledWindows(windows, timeline, loop).draw, range(16)))
+    seconds = timeline.seconds(1)
+    for member in network.members:  # start at the base rates
+        member.head.bias.data.copy_(torch.tensor(seconds / (timeline.seconds(0) + 1) + 1e-4).log())
+    if start:
+        start.copy_into(network, config, windows.lookup.vocabularies, fold)
+
+    torch.manual_seed(loop.seed + 1 + group.rank)  # each process has its own dropout
+    mine = LabelledWindows(windows, timeline, loop, slice(group.rank, None, group.world_size))
+    weights = np.where(seconds, seconds / seconds.max().clip(1), 1).clip(1e-3) ** -config.rarity
+    validator = Validator(network, config, windows, split[1])
+    fit(
+        BehaviorPipeline(network, weights.tolist()),
+        lambda _: mine,
+        loop,
+        device=group.device,
+        out=job.out / f"fold_{fold + 1}" if config.folds > 1 else job.out,
+        validate=validator,
+        resume=job.resume,
+        identity=identity,
+        progress=progress,
     )
-    windows = PairWindows(lookup, videos)
-    shown = {p for bodies in windows.bodies.values() for p in bodies.parts(features.bodyparts)}
-    if empty := [part for part in features.bodyparts if part not in shown]:
-        note = (
-            f"No video has a point for {listed(empty)}. Check body_parts_tracked against the files."
-        )
-        warnings.warn(note, DataWarning, stacklevel=3)
-    labels = _tracked(labels, windows, features.bodyparts)
-    config.actions = choose_actions(labels, config.actions, videos.table_path)
-    for k, one in enumerate(labels):
-        bouts = {b: spans for b, spans in one.bouts.items() if b.action in config.actions}
-        labels[k] = replace(one, bouts=bouts)
-    return [one for one in labels if one.bouts], windows
+    # What it says of an action that it never saw tells nothing of the other networks.
+    taught = {action for action, total in zip(config.actions, seconds, strict=True) if total}
+    tally = validator.tally
+    tally.counts = {key: counts for key, counts in tally.counts.items() if key[1] in taught}
+    return network, tally
 
 # %% ../../nbs/04_behavior/12_train.ipynb #42ab5777
 def _learnt(
     config: TrainConfig,
     windows: PairWindows,
-    fitted: list[VideoLabels],
-    held: list[VideoLabels],
-    tally: Tally,
+    labels: Sequence[VideoLabels],
+    splits: Sequence[Split],
+    tallies: Sequence[Tally],
 ) -> Learnt:
-    labels, parts = [*fitted, *held], config.features_config.bodyparts
-    thresholds, f1 = (dict(zip(config.actions, x.tolist(), strict=True)) for x in tally.tune())
-    if untuned := [action for action in f1 if np.isnan(f1[action])]:
-        note = f"No held-out video has {listed(untuned)}, so a default threshold is used."
+    actions, hz, parts = config.actions, config.features_config.hz, config.features_config.bodyparts
+    tuning = Tuning.fit(pooled := Tally(tallies), actions, hz)
+    if untuned := [action for action in actions if not pooled.of(action)]:
+        note = f"{listed(untuned)} is in too few videos to tune on, so a default threshold is used."
         warnings.warn(f"{note} Label it in more videos.", DataWarning, stacklevel=3)
+
+    def ids(some: Sequence[VideoLabels]) -> list[int]:
+        return [one.video.video_id for one in some]
+
+    def fingerprints(some: Sequence[VideoLabels]) -> list[str]:
+        return sorted({windows.bodies[video_id].fingerprint for video_id in ids(some)})
+
+    folds = [
+        Fold(
+            videos=ids(held),
+            fingerprints=fingerprints(held),
+            tuning=Tuning.fit(Tally([*tallies[:k], *tallies[k + 1 :]]), actions, hz),
+        )
+        for k, (_, held) in enumerate(splits if config.folds > 1 else [])
+    ]
+    fitted, held = (labels, []) if folds else splits[0]
     directed = {
         b.action for one in labels for b in one.bouts if b.action not in one.video.undirected
     }
-    skeletons = {tuple(windows.bodies[one.video.video_id].parts(parts)) for one in fitted}
+    skeletons = {tuple(windows.bodies[video_id].parts(parts)) for video_id in ids(fitted)}
     videos = [one.video for one in labels]
     return Learnt(
-        thresholds=thresholds,
-        held_out_f1={action: f1[action] for action in f1 if action not in untuned},
+        tuning=tuning,
+        folds=folds,
+        held_out_f1={} if folds else tuning.f1(pooled),
         behaviors=sorted({behavior for one in labels for behavior in one.bouts}),
-        undirected=[action for action in config.actions if action not in directed],
+        undirected=[action for action in actions if action not in directed],
         overlapping=find_overlaps(labels),
         skeletons=[list(skeleton) for skeleton in sorted(skeletons)],
         import_settings=json.loads(statistics.mode(json.dumps(v.import_settings) for v in videos)),
         casts=[list(names) for names in dict.fromkeys(tuple(v.names) for v in videos) if names],
-        trained_videos=[one.video.video_id for one in fitted],
-        held_out_videos=[one.video.video_id for one in held],
-        fingerprints=sorted({windows.bodies[one.video.video_id].fingerprint for one in labels}),
+        trained_videos=ids(fitted),
+        held_out_videos=ids(held),
+        fingerprints=fingerprints(labels),
     )
 
 # %% ../../nbs/04_behavior/12_train.ipynb #976f020c
-def _refuse_taken(out: Path, resume: bool, overwrite: bool) -> None:
-    saved = (out / "checkpoint.pth").exists()
-    if overwrite or (resume and saved):
-        return
-    if (out / "run.json").exists():
-        raise DataError(f"{out} holds a finished run. Choose another folder, or pass --overwrite.")
-    if saved:
-        raise DataError(f"{out} holds an interrupted run. Pass --resume, or --overwrite.")
+_BULKY = {"behaviors_labeled", "body_parts_tracked", "import_settings", "scored_frames"}
+_BULKY |= {"undirected_actions", "video_path"}
 
 
-def _identity(labels: Sequence[VideoLabels], windows: PairWindows) -> dict[str, Any]:
-    "Checksums of all the data that training reads."
-    found: dict[str, Any] = {"the list of videos": [one.video.video_id for one in labels]}
-    known = windows.lookup.vocabularies
-    for one in labels:
-        video, marks = one.video, sorted((b, sorted(spans)) for b, spans in one.bouts.items())
-        mice = windows.lookup.mice(video.video_id)
-        codes = [known.code(field, video.row.get(field)) for field in VIDEO_FIELDS]
-        codes += [known.code(f, video.row.get(f"mouse{m}_{f}")) for m in mice for f in MOUSE_FIELDS]
-        facts = video.fps, video.n_frames, video.lab_id, sorted(video.undirected), codes
-        found |= {
-            f"the tracks of video {video.video_id}": zlib.crc32(video.tracking_path.read_bytes()),
-            f"the labels of video {video.video_id}": zlib.crc32(repr((one.scored, marks)).encode()),
-            f"the row of video {video.video_id}": zlib.crc32(repr(facts).encode()),
+def _finish(run: Run, videos: Dataset, job: Job, progress: bool) -> Learnt:
+    "Score `run` out of fold, if it has folds, and write it."
+    kept = job.out / "out_of_fold.csv"
+    if run.learnt.folds:
+        videos = videos.subset(run.learnt.trained_videos)
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # all said before
+            bouts = predict(run, videos, device=job.group.device, progress=progress)
+            counts = score(videos, bouts, actions=run.config.actions).counts
+        run.learnt.counts = json.loads(counts.to_json(orient="records"))
+        run.learnt.facts = {
+            video.video_id: {
+                name: value
+                if isinstance(value, int | float) and abs(value) < np.inf
+                else str(value)
+                for name in video.row
+                if name not in _BULKY and (value := video.fact(name)) is not None
+            }
+            for video in videos
         }
-    return found | {"the vocabularies": known.to_dict()}
-
-
-def _new_network(config: TrainConfig, batches: LabelledWindows) -> BehaviorNetwork:
-    torch.manual_seed(config.seed)
-    network = BehaviorNetwork(config, batches.windows.lookup.vocabularies)
-    network.measure(batches.draw(number) for number in range(16))
-    rates = batches.timeline.seconds(1) / (batches.timeline.seconds(0) + 1)
-    network.head.bias.data.copy_(torch.tensor(rates + 1e-4).log())  # start at the base rates
-    return network
+        write_bouts(bouts, kept)
+    run.save(job.out)
+    if not run.learnt.folds:
+        kept.unlink(missing_ok=True)
+    return run.learnt
 
 
 def train(
@@ -183,6 +168,7 @@ def train(
     config: TrainConfig | Mapping[str, Any] | PathLike | None = None,
     *,
     split: str | None = None,
+    init: Run | PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
     cache: PathLike | None = None,
@@ -193,55 +179,48 @@ def train(
     """Train a behaviour model on `videos`, and write its run into the folder `out`.
 
     `videos` may be a dataset's folder, whose `split` is by default `train`. `config` may be a TOML
-    file, and `settings` such as `steps`, `seed` and `actions` take the place of its own. With
-    `cache`, the tracks are kept on disk there and memory-mapped, as by `FeaturesLookup`. `resume`
-    continues from the checkpoint in `out`, if there is one. Under torchrun or srun, the processes
-    share each batch and write one run.
+    file, and `settings` such as `steps`, `folds` and `actions` take the place of its own. `init` is
+    a run from `pretrain` or `train` to start from. With `cache`, the tracks are kept on disk there
+    and memory-mapped, as by `FeaturesLookup`. `resume` continues from the checkpoints in `out`, if
+    there are any. Under torchrun or srun, the processes share each batch and write one run.
     """
-    config, out = TrainConfig.resolve(config, **settings), Path(out)
-    with contextlib.ExitStack() as stack:
-        group = stack.enter_context(process_group(device))
-        if config.batch_size < group.world_size:
-            raise DataError(
-                f"batch_size is {config.batch_size}, for all {group.world_size} processes "
-                "together. Raise it, so that each gets a window."
-            )
-        if group.rank:
-            progress = False
-            stack.enter_context(warnings.catch_warnings(action="ignore", category=DataWarning))
-        on_rank_zero(lambda: _refuse_taken(out, resume, overwrite))
+    config = TrainConfig.resolve(config, **settings)
+    start = None if init is None else Start(init, config)
+    how: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
+    with open_job(out, batch_size=config.batch_size, folds=config.folds > 1, **how) as job:
+        progress = progress and not job.group.rank
         dataset = open_split(videos, split, usual="train")
         on_rank_zero(lambda: refuse_errors(dataset))
-        labels, windows = _prepare(dataset, config, group.device, cache, progress)
+        labels, windows = load_labelled(dataset, config, job.group.device, cache, progress)
         tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
-        fitted, held = hold_out(labels, config.actions, config.held_out, tracks)
-        proportions = windows.learn_proportions(one.video.video_id for one in fitted)
-        timeline = Timeline(fitted, config.actions)
+        if start:
+            start.check(config, [one.video for one in labels], tracks)
+        how_split = group_videos(labels, tracks, config.group_by), config.stratify_by
+        if config.folds > 1:
+            splits, measured = cross_folds(labels, config.actions, config.folds, *how_split), labels
+        else:
+            splits = [hold_out(labels, config.actions, config.held_out, *how_split)]
+            measured = splits[0][0]
+        proportions = windows.learn_proportions(one.video.video_id for one in measured)
 
-        def claim() -> dict[str, Any]:
-            stack.enter_context(sole_writer(out))
-            _refuse_taken(out, resume, overwrite)
-            return _identity(labels, windows)
-
-        identity = on_rank_zero(claim)
-        stack.enter_context(torch.random.fork_rng([group.device] * (group.device.type == "cuda")))
-        network = _new_network(config, LabelledWindows(windows, timeline, config))
-        torch.manual_seed(config.seed + 1 + group.rank)  # each process has its own dropout
-        mine = LabelledWindows(windows, timeline, config, slice(group.rank, None, group.world_size))
-        validator = Validator(network, config, windows, held)
-        fit(
-            BehaviorPipeline(network),
-            lambda _: mine,
-            config,
-            device=group.device,
-            out=out,
-            validate=validator,
-            resume=resume,
-            identity=identity,
-            progress=progress,
+        job.claim()
+        identity = on_rank_zero(lambda: data_identity(labels, windows)) | {
+            "the held-out videos": [[one.video.video_id for one in held] for _, held in splits],
+            "the run to start from": start and start.checksum,
+        }
+        networks, tallies = zip(
+            *(
+                _fit_fold(job, k, one, config, windows, start, identity, progress)
+                for k, one in enumerate(splits)
+            ),
+            strict=True,
         )
-        learnt = _learnt(config, windows, fitted, held, validator.tally)
+        learnt = _learnt(config, windows, labels, splits, tallies)
         learnt.proportions = proportions
-        run = Run(config, windows.lookup.vocabularies, network, learnt)
-        on_rank_zero(lambda: run.save(out))
-    return run
+        if start:
+            learnt.started_from = "train" if start.run.config.actions else "pretrain"
+            learnt.fingerprints = sorted({*learnt.fingerprints, *start.run.learnt.fingerprints})
+        parts = config, windows.lookup.vocabularies, list(networks)
+        return Run(
+            *parts, on_rank_zero(lambda: _finish(Run(*parts, learnt), dataset, job, progress))
+        )

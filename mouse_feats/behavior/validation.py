@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
 from .config import TrainConfig
-from .decode import Tally, decode
+from .decode import decode
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
-from .predict import behavior_probabilities
+from .predict import behavior_evidence
+from .tuning import Tally, Tuning
 from ..core.devices import get_rank, get_world_size
 from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.video import Video
@@ -31,16 +31,16 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 # %% ../../nbs/04_behavior/11_validation.ipynb #ce6f889f
-def _curve(tally: Tally, action: int) -> NDArray[np.float64]:
-    "True and false positives, true and false negatives, precision and recall, at 0, 0.01 ... 1."
-    passing = tally.passing()[:, action]
-    false, true = np.pad(passing[:, :: passing.shape[1] // 100], ((0, 0), (0, 1)))
+def _curve(tuning: Tuning, tally: Tally, action: str) -> NDArray[np.float64]:
+    "True and false positives, true and false negatives, precision and recall, at 0, 0.02 ... 1."
+    cuts = [*np.arange(50) / 50, np.inf]
+    false, true = np.transpose([tuning.passing(tally, action, cut) for cut in cuts])
     precision, recall = true / np.maximum(true + false, 1), true / true[0]
     return np.stack([true, false, false[0] - false, true[0] - true, precision, recall])
 
 # %% ../../nbs/04_behavior/11_validation.ipynb #f19cb1a8
 _SECONDS_BETWEEN_ETHOGRAMS = 60
-_Probabilities = Mapping[Behavior, NDArray[np.float32]]
+_Evidence = Mapping[Behavior, NDArray[np.float32]]
 
 
 def _table(video: Video, bouts: Iterable[tuple[Behavior, int, int]]) -> pd.DataFrame:
@@ -85,56 +85,57 @@ class Validator:
         self.held = sorted(
             held, key=lambda one: -len({b.action for b, s in one.bouts.items() if s})
         )
-        self.tally = Tally(len(config.actions))
+        self.tally = Tally()
         self._drawn = time.monotonic()
 
-    def _count(self, one: VideoLabels) -> _Probabilities:
+    def _count(self, one: VideoLabels) -> _Evidence:
         video, actions = one.video, self.config.actions
         timeline = Timeline([one], actions)
         pairs = timeline.pairs[:, 1:].tolist()
         asked = dict.fromkeys(map(video.canonical, one.bouts))
-        found = behavior_probabilities(
-            self.network, self.config, self.windows, video, asked, video.undirected
+        found = behavior_evidence(
+            [self.network], self.config, self.windows, video, asked, video.undirected
         )
-        for behavior, probabilities in found.items():
-            times = np.arange(len(probabilities), dtype=np.float64) * (video.fps / self.network.hz)
+        for behavior, seen in found.items():
+            times = np.arange(seen.shape[1], dtype=np.float64) * (video.fps / self.network.hz)
             states = timeline.at(np.array([pairs.index([*behavior[:2]])]), times[None])[0]
-            action = actions.index(behavior.action)
-            self.tally.add(action, probabilities, states[:, action])
+            action = behavior.action
+            self.tally.add(video.lab_id, action, seen, states[:, actions.index(action)])
         return found
 
-    def _draw(self, one: VideoLabels, found: _Probabilities) -> NDArray[np.uint8]:
-        video = one.video
-        thresholds = dict(zip(self.config.actions, self.tally.tune()[0].tolist(), strict=True))
+    def _draw(self, one: VideoLabels, found: _Evidence, tuning: Tuning) -> NDArray[np.uint8]:
+        video, rules = one.video, tuning.rules(one.video.lab_id)
+        curves = {b: rules[b.action].probabilities(seen) for b, seen in found.items()}
         step, frames = video.fps / self.network.hz, self.windows.lookup.n_frames(video.video_id)
-        bouts = decode(found, step, frames, thresholds, video.undirected, find_overlaps([one]))
+        limits = video.undirected, find_overlaps([one])
+        bouts = decode(curves, step, frames, rules, *limits, rarity=self.config.rarity)
         return _ethogram(one, [bout[:3] for bout in bouts])
 
     def __call__(
         self, pipeline: object, writer: "SummaryWriter | None", step: int
     ) -> dict[str, float]:
         "`f1/<action>` for each action that has a held-out bout, and first their mean, `f1`."
-        actions, share = self.config.actions, self.held[get_rank() :: get_world_size()]
-        self.tally = Tally(len(actions))
+        share, self.tally = self.held[get_rank() :: get_world_size()], Tally()
         first = self._count(share[0]) if share else {}
         for one in share[1:]:
             self._count(one)
         if get_world_size() > 1:
-            counts = torch.from_numpy(self.tally.counts).to(self.network.mean.device)
-            dist.all_reduce(counts)
-            self.tally.counts = counts.cpu().numpy()
-        f1, scored = self.tally.tune()[1], np.flatnonzero(self.tally.has_examples).tolist()
-        scores = {"f1": float(f1[scored].mean())} if scored else {}
-        scores |= {f"f1/{actions[k]}": float(f1[k]) for k in scored}
+            tallies = [self.tally] * get_world_size()
+            dist.all_gather_object(tallies, self.tally)
+            self.tally = Tally(tallies)
+        tuning = Tuning.fit(self.tally, self.config.actions, self.network.hz)
+        f1 = tuning.f1(self.tally)
+        scores = {"f1": float(np.mean([*f1.values()]))} if f1 else {}
+        scores |= {f"f1/{action}": value for action, value in f1.items()}
         if writer is None:
             return scores
-        for k in scored:
-            tp, fp, tn, fn, precision, recall = _curve(self.tally, k)
-            tag = f"precision_recall/{actions[k]}"
+        for action in f1:
+            tp, fp, tn, fn, precision, recall = _curve(tuning, self.tally, action)
+            tag = f"precision_recall/{action}"
             writer.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, step, len(tp))
         last = step == self.config.steps
         if first and (last or time.monotonic() - self._drawn >= _SECONDS_BETWEEN_ETHOGRAMS):
-            image = self._draw(share[0], first)
+            image = self._draw(share[0], first, tuning)
             writer.add_image("validation/ethogram", image, step, dataformats="HWC")
             self._drawn = time.monotonic()
         if last:

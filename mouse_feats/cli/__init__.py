@@ -7,6 +7,7 @@ __all__ = ['build_parser', 'main']
 
 # %% ../../nbs/13_cli/00_main.ipynb #353f026b
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -34,6 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     "Run `mouse-feats` with `argv`, by default the process's arguments; return the exit code."
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", DataWarning)
         warnings.showwarning = lambda message, *_, **__: print(

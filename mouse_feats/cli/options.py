@@ -27,6 +27,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "animals": {"type": int, "metavar": "N", "help": "how many there are, if tracks are fragments"},
     "seed": {"type": int, "metavar": "N", "help": "the same seed gives the same result"},
     "steps": {"type": int, "metavar": "N", "help": "how many optimiser steps to take"},
+    "cache": {"metavar": "PATH", "help": "keep the tracks on disk here, for a large corpus"},
     "config": {"metavar": "F.toml", "help": "further settings, which the flags override"},
 }
 

@@ -69,7 +69,7 @@ class Behavior(NamedTuple):
 # %% ../../nbs/01_data/01_bouts.ipynb #6707b3b5
 BOUT_COLUMNS = ["video_id", "agent_id", "target_id", "action", "start_frame", "stop_frame"]
 _NAMES = ["action", "agent_name", "target_name", "video_name"]
-_OPTIONAL = ["row_id", "start_s", "stop_s", "confidence", "trained_on", *_NAMES]
+_OPTIONAL = ["row_id", "start_s", "stop_s", "confidence", "trained_on", "out_of_fold", *_NAMES]
 _FLAGS = {  # a spreadsheet saves True and False in its own language
     **dict.fromkeys(["true", "1", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"], True),
     **dict.fromkeys(["false", "0", "falsch", "faux", "falso", "onwaar"], False),
@@ -104,10 +104,10 @@ def check_bouts(bouts: pd.DataFrame, source: object = "The bouts table") -> pd.D
     agents = _mouse_names(bouts["agent_id"], source, solo=False)
     targets = _mouse_names(bouts["target_id"], source, solo=True)
     clean["agent_id"], clean["target_id"] = agents, targets.where(targets != agents, "self")
-    if "trained_on" in bouts:
-        flags = bouts["trained_on"].astype(str).str.lower().map(_FLAGS)
-        refuse_rows(flags.isna().to_numpy(), bouts["trained_on"], source, "not True or False")
-        clean["trained_on"] = flags.astype(bool)
+    for name in {"trained_on", "out_of_fold"} & {*bouts}:
+        flags = bouts[name].astype(str).str.lower().map(_FLAGS)
+        refuse_rows(flags.isna().to_numpy(), bouts[name], source, "not True or False")
+        clean[name] = flags.astype(bool)
     return clean.reset_index(drop=True)
 
 

@@ -88,7 +88,7 @@ def unit_table(study: Study, column: str) -> pd.DataFrame:
 # %% ../../nbs/08_review/05_groups.ipynb #2ce654ae
 def _bias(study: Study, column: str) -> dict[Any, tuple[float, int]]:
     "By action and group: predicted over labelled time, less 1, and from how many videos."
-    counts = study.origin.counts if study.origin else []
+    counts, facts = (study.origin.counts, study.origin.facts) if study.origin else ([], {})
     theirs = {(count["lab_id"], count["video_id"]) for count in counts}
     trained, folded = study.flagged("trained_on"), study.flagged("out_of_fold")
     new = set(study.bouts["video_id"]) - trained - folded if "trained_on" in study.bouts else set()
@@ -108,7 +108,7 @@ def _bias(study: Study, column: str) -> dict[Any, tuple[float, int]]:
                 seconds = (tp + fn) / video.fps, (tp + fp) / video.fps
                 rows.append((behavior.action, group, f"here {video.video_id}", *seconds))
     for count in counts:
-        groups = set(_values(count["facts"], column, range(1, 17)).values())
+        groups = set(_values(facts[count["video_id"]], column, range(1, 17)).values())
         if len(groups) == 1 and (count["lab_id"], count["video_id"]) not in used:
             seconds = count["true_seconds"], count["predicted_seconds"]
             rows.append((count["action"], groups.pop(), f"run {count['video_id']}", *seconds))

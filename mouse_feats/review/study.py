@@ -229,14 +229,12 @@ def load_study(
     table = _checked(dataset, bouts, [*actions, *undirected], learnt)
     table = table[table["action"].isin(actions)].reset_index(drop=True) if actions else table
 
-    taught = origin.model_dump(include={"behaviors", "undirected"}) if origin else {}
-    shared = frozenset(undirected).union(
-        taught.get("undirected", ()), *(v.undirected for v in dataset)
-    )
-    unordered = {v.video_id: v.undirected if v.labeled else shared for v in dataset}
+    taught, shared = (origin.behaviors, origin.undirected) if origin else ([], [])
+    shared = [*undirected, *shared, *(action for video in dataset for action in video.undirected)]
+    unordered = {v.video_id: v.undirected if v.labeled else frozenset(shared) for v in dataset}
     spans, known = gather_spans(table, unordered), learnt | set(table["action"])
     unlisted = [video.video_id for video in dataset if not video.labeled]
-    every = [*itertools.starmap(Behavior, taught.get("behaviors", ()))]
+    every = [*itertools.starmap(Behavior, taught)]
     every += [behavior for video_id in unlisted for behavior in spans[video_id]]
     usual = sorted({b.unordered() if b.action in shared else b for b in every})
     doubts: defaultdict[str, list[Any]] = defaultdict(list)
