@@ -23,6 +23,7 @@ from mouse_feats.cli import main
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video, parse_labeled
+from mouse_feats.review.study import load_study
 
 FOLDS = SMALL | {"folds": 3, "steps": 60}
 
@@ -264,6 +265,51 @@ def test_another_labs_run_is_a_head_start(study, tmp_path):
 def test_what_the_first_run_was_trained_on_stays_marked(study, tmp_path):
     run = mf.train(study, tmp_path, split="test", init=study / "run", steps=1, progress=False)
     assert mf.predict(run, study, split="train", progress=False).trained_on.all()
+
+
+def test_a_video_is_recognised_with_other_body_parts(study, tmp_path):
+    fewer = {"features_config": {"bodyparts": PARTS[:3]}, "steps": 1, "progress": False}
+    with pytest.raises(mf.DataError, match="no fold would be new"):
+        mf.train(study, tmp_path / "a", init=study / "run", folds=2, **fewer)
+    run = mf.train(study, tmp_path / "b", split="test", init=study / "run", **fewer)
+    bouts = mf.predict(run, study, split="train", progress=False)
+    assert len(bouts)
+    assert bouts.trained_on.all()
+
+
+def test_a_video_that_was_never_predicted_is_not_a_zero(study, tmp_path):
+    grown = mf.write_dataset(tmp_path, map(recording, range(1, 8)))
+    for run in (None, study / "run"):
+        with pytest.warns(mf.DataWarning, match="not run on these videos: 7"):
+            found = load_study(grown, study / "run/out_of_fold.csv", run=run)
+        assert [trial.video.video_id for trial in found.trials] == [1, 2, 3, 4, 5, 6]
+        assert found.scores.mean_f1 == mf.load_run(study / "run").scores.mean_f1
+        assert "3 folds" in found.origin.methods
+
+
+def test_a_lab_that_a_fold_never_saw_is_the_unknown_lab(tmp_path):
+    made = [recording(k, seconds=30, lab_id="AB"[k % 2]) for k in range(1, 5)]
+    videos = mf.write_dataset(tmp_path, made)
+    run = mf.train(videos, tmp_path / "run", folds=2, group_by="lab_id", steps=10, **SMALL)
+    for network, fold in zip(run.networks, run.learnt.folds, strict=True):
+        rows = network.members[0].codes["lab_id"].weight
+        held = run.vocabularies.code("lab_id", videos.video(fold.videos[0]).lab_id)
+        assert rows[0].any()
+        assert rows[held].equal(rows[0])
+        assert not rows[3 - held].equal(rows[0])
+
+
+def test_a_stray_space_does_not_make_another_cage(tmp_path):
+    cages = enumerate(["c1", "c1 ", "c2", " c2"])
+    videos = mf.write_dataset(tmp_path, [recording(k, seconds=5, cage=c) for k, c in cages])
+    labels = [VideoLabels(video, video.scored, {}) for video in videos]
+    assert group_videos(labels, list("abcd"), "cage") == [0, 0, 1, 1]
+
+
+def test_pretraining_over_a_run_leaves_none_of_its_bouts(study, tmp_path):
+    run = shutil.copytree(study / "run", tmp_path / "run")
+    mf.pretrain(study, run, overwrite=True, steps=1, **SMALL)
+    assert not [*run.glob("out_of_fold*")]
 
 
 @pytest.mark.slow

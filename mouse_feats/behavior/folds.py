@@ -50,9 +50,9 @@ def _values(labels: Sequence[VideoLabels], column: str) -> list[list[str]]:
     names = [column] if column in known else [n for n in known if re.fullmatch(pattern, n)]
     found = [
         [
-            repr((one.video.lab_id * animals, str(value).removesuffix(".0")))
+            repr((one.video.lab_id * animals, text.removesuffix(".0")))
             for value in map(one.video.fact, names)
-            if value is not None
+            if value is not None and (text := str(value).strip())
         ]
         for one in labels
     ]
@@ -145,9 +145,10 @@ def hold_out(
 
     held = min(map(spared, range(count)), key=faults)[list(groups)]
     if not held.any():
+        kinds = f"lab, skeleton or {stratify_by}" if stratify_by else "lab or skeleton"
         raise DataError(
             f"None of the videos {listed(one.video.video_id for one in labels)} can be spared for "
-            "tuning thresholds: each is the only one of its action, lab or skeleton. Label another."
+            f"tuning thresholds: each is the only one of its action, {kinds}. Label another."
         )
     fitted, tuning = (list(compress(labels, side)) for side in (~held, held))
     return fitted, tuning

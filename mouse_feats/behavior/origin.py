@@ -8,6 +8,7 @@ __all__ = ['Origin', 'write_origin', 'read_origin']
 # %% ../../nbs/04_behavior/15_origin.ipynb #7fdc3723
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,6 +19,7 @@ from ..core.config import Config
 from ..core.errors import DataError
 from ..core.files import PathLike, read_json, write_json
 from ..data.bouts import BOUT_COLUMNS, read_bouts
+from ..data.video import Video
 
 if TYPE_CHECKING:  # a report reads an origin without loading torch
     from mouse_feats.behavior.run import Run
@@ -76,12 +78,14 @@ class Origin(Config):
     undirected: list[str] = []
     counts: list[dict[str, Any]] = Field(default=[], description="By training video and action")
     facts: dict[int, dict[str, Any]] = Field(default={}, description="Those videos' columns")
+    predicted: list[int] = Field(default=[], description="The videos that it was run on, if known")
 
     @classmethod
-    def of(cls, run: "Run") -> Self:
+    def of(cls, run: "Run", predicted: Iterable[Video] = ()) -> Self:
         if not run.config.actions:
             raise DataError("A pretrained run finds no bouts. Give the run that `predict` used.")
         known = run.learnt.model_dump(include={"behaviors", "undirected", "counts", "facts"})
+        known["predicted"] = [video.video_id for video in predicted]
         return cls(methods=_methods(run), thresholds=run.thresholds, **known)
 
 

@@ -28,6 +28,7 @@ from .labels import both_orders
 from .network import BehaviorNetwork
 from .origin import Origin, write_origin
 from .run import Run, load_run
+from .transfer import part_prints
 from .tuning import evidence
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
@@ -159,11 +160,9 @@ def _video_bouts(
     if not usable:
         return
     undirected = video.undirected | set(learnt.undirected)
-    networks, tuning, trained_on = (
-        run.networks,
-        learnt.tuning,
-        bodies.fingerprint in learnt.fingerprints,
-    )
+    networks, tuning = run.networks, learnt.tuning
+    prints = {bodies.fingerprint, *part_prints(lookup, video.video_id)}
+    trained_on = not prints.isdisjoint(learnt.fingerprints)
     for own, fold in zip(run.networks, learnt.folds, strict=False):
         if bodies.fingerprint in fold.fingerprints:
             networks, tuning, trained_on = [own], fold.tuning, False
@@ -288,6 +287,6 @@ def _predict(
         bouts = bouts[BOUT_COLUMNS].reset_index(names="row_id")
     if out is not None:
         if not kaggle:
-            write_origin(Origin.of(run), bouts, out)
+            write_origin(Origin.of(run, videos), bouts, out)
         write_table(bouts, out)
     return bouts

@@ -57,7 +57,7 @@ class Learnt(Config):
     casts: list[list[str]] = Field(default=[], description="The animals' names, in their order")
     trained_videos: list[int] = []
     held_out_videos: list[int] = []
-    fingerprints: list[str] = Field(default=[], description="Of all tracks whose labels it met")
+    fingerprints: list[str] = Field(default=[], description="Of the tracks whose labels it met")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,7 +85,7 @@ class Run:
 
     def __repr__(self) -> str:
         learnt, width = self.learnt, max(map(len, ["action", *self.config.actions]))
-        data = f"{len(learnt.trained_videos)} videos"
+        data = f"{len(learnt.trained_videos)} video{'s' * (len(learnt.trained_videos) != 1)}"
         if not self.config.actions:
             return f"Pretrained on the tracks of {data}. Give it to `train --init`."
         if scores := self.scores:
@@ -115,6 +115,8 @@ class Run:
             "weights_sha256": hashlib.sha256(weights.getvalue()).hexdigest(),
         }
         write_json(Path(folder, "run.json"), content, "run", _VERSION)
+        for name in () if self.learnt.folds else ("out_of_fold.csv", "out_of_fold.run.json"):
+            Path(folder, name).unlink(missing_ok=True)  # those of the run that this one replaces
 
 
 def load_run(folder: PathLike) -> Run:

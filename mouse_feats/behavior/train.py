@@ -19,12 +19,13 @@ from .config import TrainConfig
 from .folds import Split, cross_folds, group_videos, hold_out
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
+from .origin import Origin, write_origin
 from .pipeline import BehaviorPipeline, LabelledWindows
 from .predict import predict
 from .preparation import data_identity, load_labelled
 from .run import Fold, Learnt, Run
 from .scores import score
-from .transfer import Start
+from .transfer import Start, part_prints
 from .tuning import Tally, Tuning
 from .validation import Validator
 from ..core.errors import DataWarning, listed
@@ -65,13 +66,22 @@ def _fit_fold(
     mine = LabelledWindows(windows, timeline, loop, slice(group.rank, None, group.world_size))
     weights = np.where(seconds, seconds / seconds.max().clip(1), 1).clip(1e-3) ** -config.rarity
     validator = Validator(network, config, windows, split[1])
+    known, met = windows.lookup.vocabularies, {one.video.lab_id for one in split[0]}
+    strangers = {*range(1, known.size("lab_id"))} - {known.code("lab_id", lab) for lab in met}
+
+    def validate(*arguments: Any) -> dict[str, float]:
+        for member in network.members if "lab_id" in config.model.columns else ():
+            rows = member.get_parameter("codes.lab_id.weight").data
+            rows[sorted(strangers)] = rows[0].clone()
+        return validator(*arguments)
+
     fit(
         BehaviorPipeline(network, weights.tolist()),
         lambda _: mine,
         loop,
         device=group.device,
         out=job.out / f"fold_{fold + 1}" if config.folds > 1 else job.out,
-        validate=validator,
+        validate=validate,
         resume=job.resume,
         identity=identity,
         progress=progress,
@@ -128,7 +138,6 @@ def _learnt(
         casts=[list(names) for names in dict.fromkeys(tuple(v.names) for v in videos) if names],
         trained_videos=ids(fitted),
         held_out_videos=ids(held),
-        fingerprints=fingerprints(labels),
     )
 
 # %% ../../nbs/04_behavior/12_train.ipynb #976f020c
@@ -155,10 +164,9 @@ def _finish(run: Run, videos: Dataset, job: Job, progress: bool) -> Learnt:
             }
             for video in videos
         }
+        write_origin(Origin.of(run, videos), bouts, kept)
         write_bouts(bouts, kept)
     run.save(job.out)
-    if not run.learnt.folds:
-        kept.unlink(missing_ok=True)
     return run.learnt
 
 
@@ -193,8 +201,10 @@ def train(
         on_rank_zero(lambda: refuse_errors(dataset))
         labels, windows = load_labelled(dataset, config, job.group.device, cache, progress)
         tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
+        ids = [one.video.video_id for one in labels]
+        prints = {k: {t, *part_prints(windows.lookup, k)} for k, t in zip(ids, tracks, strict=True)}
         if start:
-            start.check(config, [one.video for one in labels], tracks)
+            start.check(config, prints)
         how_split = group_videos(labels, tracks, config.group_by), config.stratify_by
         if config.folds > 1:
             splits, measured = cross_folds(labels, config.actions, config.folds, *how_split), labels
@@ -217,9 +227,10 @@ def train(
         )
         learnt = _learnt(config, windows, labels, splits, tallies)
         learnt.proportions = proportions
+        inherited = start.run.learnt.fingerprints if start else []
+        learnt.fingerprints = sorted({*inherited}.union(*prints.values()))
         if start:
             learnt.started_from = "train" if start.run.config.actions else "pretrain"
-            learnt.fingerprints = sorted({*learnt.fingerprints, *start.run.learnt.fingerprints})
         parts = config, windows.lookup.vocabularies, list(networks)
         return Run(
             *parts, on_rank_zero(lambda: _finish(Run(*parts, learnt), dataset, job, progress))

@@ -6,6 +6,7 @@
 __all__ = ['fact_text', 'Trial', 'Study', 'load_study']
 
 # %% ../../nbs/08_review/02_study.ipynb #de95f43a
+import contextlib
 import itertools
 import warnings
 from collections import defaultdict
@@ -157,9 +158,27 @@ class Study:
 
 # %% ../../nbs/08_review/02_study.ipynb #0a5633c8
 def _origin(bouts: pd.DataFrame | PathLike, run: PathLike | None) -> Origin | None:
-    if run is not None:
-        return Origin.of(load_run(run))
-    return None if isinstance(bouts, pd.DataFrame) else read_origin(bouts)
+    if run is None:
+        return None if isinstance(bouts, pd.DataFrame) else read_origin(bouts)
+    origin = Origin.of(load_run(run))
+    with contextlib.suppress(DataError):  # `run` is the way round a damaged note
+        if noted := _origin(bouts, None):
+            origin.predicted = noted.predicted
+    return origin
+
+
+def _predicted(videos: Dataset, origin: Origin | None, doubts: dict[str, list[Any]]) -> Dataset:
+    "`videos` without those that the model was never run on, where no bout is not a zero."
+    ids = [video.video_id for video in videos]
+    asked = set(origin.predicted if origin and origin.predicted else ids)
+    if asked.isdisjoint(ids):
+        raise DataError(
+            f"The bouts are of videos {listed(sorted(asked))}, which {videos.table_path} lacks. "
+            "Give the dataset and the split that they came from."
+        )
+    if others := [video_id for video_id in ids if video_id not in asked]:
+        doubts["Left out, as the model was not run on these videos"] = others
+    return videos.subset(k for k in ids if k in asked) if others else videos
 
 
 def _checked(
@@ -228,6 +247,8 @@ def load_study(
     learnt = set(origin.thresholds) if origin else set()
     table = _checked(dataset, bouts, [*actions, *undirected], learnt)
     table = table[table["action"].isin(actions)].reset_index(drop=True) if actions else table
+    doubts: defaultdict[str, list[Any]] = defaultdict(list)
+    dataset = _predicted(dataset, origin, doubts)
 
     taught, shared = (origin.behaviors, origin.undirected) if origin else ([], [])
     shared = [*undirected, *shared, *(action for video in dataset for action in video.undirected)]
@@ -237,7 +258,6 @@ def load_study(
     every = [*itertools.starmap(Behavior, taught)]
     every += [behavior for video_id in unlisted for behavior in spans[video_id]]
     usual = sorted({b.unordered() if b.action in shared else b for b in every})
-    doubts: defaultdict[str, list[Any]] = defaultdict(list)
     if unlisted and not taught:
         doubts[_NO_LIST] += unlisted
     trials = []
