@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import mouse_feats as mf
 from mouse_feats.behavior.config import TrainConfig
-from mouse_feats.behavior.train import _identity, _prepare
+from mouse_feats.behavior.preparation import data_identity, load_labelled
 from mouse_feats.cli import main
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -170,6 +170,7 @@ def test_values_swapped_between_videos_count_as_other_data(tmp_path, column):
         table[column] = ["a" if row == odd else "b" for row in range(len(table))]
         table.to_csv(path, index=False)
         videos = mf.load_dataset(tmp_path / "data", "train")
-        found.append(_identity(*_prepare(videos, TrainConfig(), torch.device("cpu"), None, False)))
+        loaded = load_labelled(videos, TrainConfig(), torch.device("cpu"), None, False)
+        found.append(data_identity(*loaded))
     changed = {name for name in found[0] if found[0][name] != found[1][name]}
     assert changed == {f"the row of video {video}" for video in table["video_id"][:2]}
