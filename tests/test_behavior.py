@@ -122,15 +122,15 @@ def test_decoding_equals_a_choice_made_frame_by_frame(seed, chunk, may_overlap):
     p = np.random.default_rng(seed).random((3, 20)).astype("float32")
     behaviors, cuts = [Behavior(1, 2, a) for a in "abc"], {"a": 0.3, "b": 0.5, "c": 0.6}
     allowed = [("a", "b", True)] if may_overlap else []
-    found, rates = np.zeros((3, 20), bool), [1, 1 / 4, 1 / 9]
-    rules = {a: Rule(threshold=cuts[a], rate=rate) for a, rate in zip(cuts, rates, strict=True)}
-    bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, rules, (), allowed, chunk, 0.5)
+    found = np.zeros((3, 20), bool)
+    rules = {action: Rule(threshold=cut) for action, cut in cuts.items()}
+    bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, rules, (), allowed, chunk)
     for behavior, start, stop, confidence in bouts:
         k = behaviors.index(behavior)
         assert not found[k, max(start - 1, 0) : stop + 1].any()
         assert confidence == pytest.approx(p[k, start:stop].mean())
         found[k, start:stop] = True
-    for frame, margins in enumerate((p.T - list(cuts.values())) * [1, 2, 3]):
+    for frame, margins in enumerate(p.T - list(cuts.values())):
         wanted = {margins.argmax()} | ({0, 1} if may_overlap and margins.argmax() < 2 else set())
         assert set(np.flatnonzero(found[:, frame])) == {k for k in wanted if margins[k] >= 0}
 

@@ -29,7 +29,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "no_context": {"model": ONE, "context_seconds": 0},
     "adamw": {"model": ONE, "optimizer": "adamw", "lr": 3e-3, "weight_decay": 0.05},
     "no_fade": {"model": ONE | {"fade": 0}},
-    "no_rarity": {"model": ONE, "rarity": 0, "balance": 0.5},
     "pretrained": {"model": ONE},
     "shuffled": {"model": ONE},
 }

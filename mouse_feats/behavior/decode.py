@@ -63,7 +63,6 @@ def decode(
     undirected: Collection[str] = (),
     overlapping: _Overlaps = (),
     chunk: int = 2**14,
-    rarity: float = 0.0,
 ) -> list[tuple[Behavior, int, int, float]]:
     """Bouts as behaviour, start, stop and mean probability.
 
@@ -73,7 +72,6 @@ def decode(
     behaviors = list(probabilities)
     conflicts = _conflicts(behaviors, undirected, overlapping)
     cuts = np.array([rules[behavior.action].threshold for behavior in behaviors])
-    worth = np.array([rules[behavior.action].rate for behavior in behaviors]) ** -rarity
     runs: list[list[tuple[int, int, float]]] = [[] for _ in behaviors]
     for first in range(0, n_frames, chunk):
         at = np.arange(first, min(first + chunk, n_frames)) / step
@@ -81,7 +79,7 @@ def decode(
         pieces = [samples[near] for samples in probabilities.values()]
         blended = np.stack([np.interp(at, near.start + np.arange(len(p)), p) for p in pieces], 1)
         for found, active, p in zip(
-            runs, _winners((blended - cuts) * worth, conflicts).T, blended.T, strict=True
+            runs, _winners(blended - cuts, conflicts).T, blended.T, strict=True
         ):
             edges = np.flatnonzero(np.diff(active, prepend=False, append=False)).reshape(-1, 2)
             for start, stop in edges.tolist():

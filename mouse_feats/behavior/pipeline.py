@@ -70,13 +70,10 @@ class LabelledWindows(Sequence[dict[str, Any]]):
 
 # %% ../../nbs/04_behavior/10_pipeline.ipynb #c245150c
 class BehaviorPipeline(TrainPipeline):
-    "Trains a network that gives logits [members, B, T, actions], with `weights` for the actions."
+    "Trains a network that gives logits [members, B, T, actions]."
 
-    weights: Tensor
-
-    def __init__(self, network: nn.Module, weights: Sequence[float] = (1.0,)) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__({"behavior": network})
-        self.register_buffer("weights", torch.tensor(weights), persistent=False)
 
     def forward_pose(
         self, batch: Mapping[str, Any], state: StepState
@@ -95,6 +92,6 @@ class BehaviorPipeline(TrainPipeline):
         losses: dict[str, Tensor],
         state: StepState,
     ) -> dict[str, Tensor]:
-        known = (batch["labels"] != UNKNOWN) * self.weights
+        known = batch["labels"] != UNKNOWN
         loss = masked_mean(losses["loss"], known, across_ranks=self.training)
         return {"loss": loss, "weight": known.sum()}

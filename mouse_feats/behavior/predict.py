@@ -172,7 +172,7 @@ def _video_bouts(
     overlapping = [overlap for overlap in learnt.overlapping if not (kaggle and overlap[2])]
     step, frames = video.fps / network.hz, lookup.n_frames(video.video_id)
     for behavior, start, stop, confidence in decode(
-        found, step, frames, rules, _unordered(run, video), overlapping, rarity=config.rarity
+        found, step, frames, rules, _unordered(run, video), overlapping
     ):
         yield {
             **dict(zip(BOUT_COLUMNS, (video.video_id, *behavior.names, start, stop), strict=True)),

@@ -64,7 +64,6 @@ def _fit_fold(
 
     torch.manual_seed(loop.seed + 1 + group.rank)  # each process has its own dropout
     mine = LabelledWindows(windows, timeline, loop, slice(group.rank, None, group.world_size))
-    weights = np.where(seconds, seconds / seconds.max().clip(1), 1).clip(1e-3) ** -config.rarity
     validator = Validator(network, config, windows, split[1])
     known, met = windows.lookup.vocabularies, {one.video.lab_id for one in split[0]}
     strangers = {*range(1, known.size("lab_id"))} - {known.code("lab_id", lab) for lab in met}
@@ -76,7 +75,7 @@ def _fit_fold(
         return validator(*arguments)
 
     fit(
-        BehaviorPipeline(network, weights.tolist()),
+        BehaviorPipeline(network),
         lambda _: mine,
         loop,
         device=group.device,

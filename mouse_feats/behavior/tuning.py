@@ -38,7 +38,6 @@ class Rule(Config):
     context: float = 0.0
     offset: float = 0.0
     threshold: float = Field(default=0.35, gt=0, lt=1)
-    rate: float = Field(default=0.05, gt=0, le=1, description="The share of samples that are true")
 
     def probabilities(self, evidence: _Samples) -> _Samples:
         "The chance that each sample is true."
@@ -91,8 +90,7 @@ def _fit_rule(counts: _Counts, hz: float, prior: Rule, leeway: Sequence[float]) 
             break
         weights = min((weights - step / 4**k for k in range(5)), key=cost)
     slope, context, offset = weights.round(4).tolist()
-    rate = float((counts[1].sum() + 1) / (counts.sum() + 1))
-    rule = Rule(slope=slope, context=context, offset=offset, rate=rate)
+    rule = Rule(slope=slope, context=context, offset=offset)
     order = np.argsort(-rule.probabilities(_CENTRES), kind="stable")
     wrong, right = counts[:, order].cumsum(1)
     f1 = 2 * right / np.maximum(wrong + right + right[-1], 1)

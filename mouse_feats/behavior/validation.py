@@ -108,7 +108,7 @@ class Validator:
         curves = {b: rules[b.action].probabilities(seen) for b, seen in found.items()}
         step, frames = video.fps / self.network.hz, self.windows.lookup.n_frames(video.video_id)
         limits = video.undirected, find_overlaps([one])
-        bouts = decode(curves, step, frames, rules, *limits, rarity=self.config.rarity)
+        bouts = decode(curves, step, frames, rules, *limits)
         return _ethogram(one, [bout[:3] for bout in bouts])
 
     def __call__(
