@@ -6,9 +6,7 @@
 __all__ = ['Fold', 'Learnt', 'Run', 'load_run']
 
 # %% ../../nbs/04_behavior/04_run.ipynb #95238f2e
-import hashlib
 import importlib.metadata
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -22,9 +20,9 @@ from .network import BehaviorNetwork
 from .scores import Scores
 from .tuning import Tuning
 from ..core.config import Config
-from ..core.errors import DataError
-from ..core.files import PathLike, atomic_file, read_json, write_json
+from ..core.files import PathLike
 from ..lookup.vocabularies import Vocabularies
+from ..training.runs import reading_run, write_run
 
 # %% ../../nbs/04_behavior/04_run.ipynb #43c8d841
 _VERSION = 1
@@ -103,47 +101,26 @@ class Run:
 
     def save(self, folder: PathLike) -> None:
         "Write the run into `folder`."
-        weights = io.BytesIO()
-        tensors = torch.nn.ModuleList(self.networks).state_dict()
-        torch.save({name: tensor.cpu() for name, tensor in tensors.items()}, weights)
-        with atomic_file(Path(folder, "weights.pt")) as draft:
-            draft.write_bytes(weights.getvalue())
         content = {
             "config": self.config.model_dump(mode="json"),
             "learnt": self.learnt.model_dump(mode="json"),
             "vocabularies": self.vocabularies.to_dict(),
-            "weights_sha256": hashlib.sha256(weights.getvalue()).hexdigest(),
         }
-        write_json(Path(folder, "run.json"), content, "run", _VERSION)
+        write_run(folder, "run", _VERSION, content, torch.nn.ModuleList(self.networks))
         for name in () if self.learnt.folds else ("out_of_fold.csv", "out_of_fold.run.json"):
             Path(folder, name).unlink(missing_ok=True)  # those of the run that this one replaces
 
 
 def load_run(folder: PathLike) -> Run:
     "Open the run that `train` wrote into `folder`, on the CPU. No code in it is ever executed."
-    path, weights = Path(folder, "run.json"), Path(folder, "weights.pt")
-    if not path.is_file():
-        raise DataError(f"{folder} holds no finished run. Give the --out folder of `train`.")
-    content = read_json(path, "run", _VERSION)
-    try:
-        stored = weights.read_bytes()
-    except OSError as error:
-        raise DataError(f"{weights} cannot be read ({error.strerror}). Copy it again.") from error
-    if hashlib.sha256(stored).hexdigest() != content.get("weights_sha256"):
-        raise DataError(f"{weights} is damaged, or from another run. Copy the whole folder again.")
-    try:
+    with reading_run(folder, "run", _VERSION, "train") as (content, tensors):
         config, learnt = TrainConfig(**content["config"]), Learnt(**content["learnt"])
         vocabularies = Vocabularies.from_dict(content["vocabularies"])
-        with torch.random.fork_rng([]):
-            networks = [BehaviorNetwork(config, vocabularies).eval() for _ in range(config.folds)]
-        tensors = torch.load(io.BytesIO(stored), "cpu", weights_only=True)
+        networks = [BehaviorNetwork(config, vocabularies).eval() for _ in range(config.folds)]
         torch.nn.ModuleList(networks).load_state_dict(tensors)
         tunings = [learnt.tuning, *(fold.tuning for fold in learnt.folds)]
         if any(list(tuning.pooled) != config.actions for tuning in tunings):
             raise ValueError("its thresholds are not those of its actions")
         if max(len(learnt.folds), 1) != config.folds:
             raise ValueError("its folds are not those of its settings")
-    except Exception as error:  # torch raises many kinds for a file that is not plain tensors
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
-        raise DataError(f"{folder} is damaged ({cause}). Restore it, or train again.") from error
     return Run(config, vocabularies, networks, learnt)

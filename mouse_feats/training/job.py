@@ -72,14 +72,15 @@ def open_job(
     overwrite: bool = False,
     device: str | torch.device | None = None,
     folds: bool = False,
+    least: int = 1,
 ) -> Iterator[Job]:
     "Yield a `Job`. Inside it only rank 0 warns of data, and seeding leaves the caller's alone."
     with contextlib.ExitStack() as stack:
         group = stack.enter_context(process_group(device))
-        if batch_size < group.world_size:
+        if batch_size < least * group.world_size:
             raise DataError(
                 f"batch_size is {batch_size}, for all {group.world_size} processes together. "
-                "Raise it, so that each gets an example."
+                f"Raise it, so that each gets at least {least}."
             )
         if group.rank:
             stack.enter_context(warnings.catch_warnings(action="ignore", category=DataWarning))
