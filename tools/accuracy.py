@@ -20,6 +20,7 @@ import pandas as pd
 import torch
 
 import mouse_feats as mf
+from mouse_feats.bench import boosted_trees
 
 SEEDS = (0, 1)
 ONE = {"members": 1}
@@ -50,10 +51,33 @@ def shuffled(videos: mf.Dataset, out: Path, seed: int) -> mf.Dataset:
     return mf.write_dataset(out, made, overwrite=True)
 
 
+def trees(dataset: Path, folds: Sequence[Sequence[int]]) -> pd.DataFrame:
+    """Counts of frames for the baseline, which is fitted and tuned as usual outside each fold."""
+    ids = [video.video_id for video in mf.load_dataset(dataset, "train")]
+    videos, rows = dict(zip(ids, boosted_trees.load(dataset, "train"), strict=True)), []
+    for fold in folds:
+        models, cuts = boosted_trees.fit([videos[k] for k in ids if k not in fold])
+        for k in fold:
+            truth, p = boosted_trees.probabilities(models, [videos[k]])
+            counts = (
+                x.sum(0) for x in (truth & (p > cuts), ~truth & (p > cuts), truth & (p <= cuts))
+            )
+            rows += [(k, *row) for row in zip(videos[k][3], *counts, strict=True)]
+    return pd.DataFrame(rows, columns=["video_id", "action", "tp", "fp", "fn"])
+
+
 def measure(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
     """Counts of frames and bouts for every video, from a model that never saw its labels."""
     folder = out / f"{name}-{seed}"
     if (kept := folder / "counts.csv").exists():
+        return pd.read_csv(kept)
+    if name == "trees":  # which have one seed
+        if seed != SEEDS[0]:
+            return pd.DataFrame()
+        measure(dataset, out, "one", seed)
+        folds = [fold.videos for fold in mf.load_run(out / f"one-{seed}").learnt.folds]
+        folder.mkdir(exist_ok=True)
+        trees(dataset, folds).to_csv(kept, index=False)
         return pd.read_csv(kept)
     videos = mf.load_dataset(dataset, "train")
     how: dict[str, Any] = {"seed": seed, "resume": True, "progress": False}
@@ -86,14 +110,14 @@ def measure_all(dataset: Path, out: Path, names: Sequence[str], seed: int) -> No
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mf.DataWarning)
     for name in names:
-        counts = measure(dataset, out, name, seed)
-        print(f"{name}, seed {seed}: {mean_f1([counts]):.3f}", flush=True)
+        if len(counts := measure(dataset, out, name, seed)):
+            print(f"{name}, seed {seed}: {mean_f1([counts]):.3f}", flush=True)
 
 
 def mean_f1(runs: Sequence[pd.DataFrame], weights: Any = 1) -> Any:
     """The mean over runs and actions, with the videos counted `weights` [..., videos] times."""
     each = []
-    for counts in runs:
+    for counts in filter(len, runs):
         table = counts.pivot_table(["tp", "fp", "fn"], "video_id", "action", "sum", fill_value=0)
         tp, fp, fn = (
             np.ones(len(table)) * weights @ table[c].to_numpy() for c in ("tp", "fp", "fn")
@@ -106,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("variants", nargs="*", default=[*SETTINGS, *FEW])
+    parser.add_argument("variants", nargs="*", default=[*SETTINGS, *FEW, "trees"])
     args = parser.parse_args()
     with ProcessPoolExecutor(len(SEEDS), multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(measure_all, args.dataset, args.out, args.variants, s) for s in SEEDS]
