@@ -52,6 +52,12 @@ if TYPE_CHECKING:
     from mouse_feats.review.measures import pair_table as pair_table
     from mouse_feats.review.report import report as report
     from mouse_feats.review.study import load_study as load_study
+    from mouse_feats.similarity.config import SimilarityConfig as SimilarityConfig
+    from mouse_feats.similarity.index import index_similar as index_similar
+    from mouse_feats.similarity.model import SimilarityModel as SimilarityModel
+    from mouse_feats.similarity.search import SimilarityIndex as SimilarityIndex
+    from mouse_feats.similarity.search import search_similar as search_similar
+    from mouse_feats.similarity.train import train_similar as train_similar
     from mouse_feats.training import AverageMeter as AverageMeter
     from mouse_feats.training import AverageMeterDict as AverageMeterDict
     from mouse_feats.training import TrainPipeline as TrainPipeline
@@ -95,6 +101,11 @@ __getattr__, __dir__ = lazy_names(
         "review.study": "load_study",
         "review.measures": "animal_table pair_table",
         "review.groups": "compare_groups",
+        "similarity.config": "SimilarityConfig",
+        "similarity.model": "SimilarityModel",
+        "similarity.train": "train_similar",
+        "similarity.index": "index_similar",
+        "similarity.search": "SimilarityIndex search_similar",
         "behavior.run": "load_run",
         "behavior.predict": "predict",
         "behavior.scores": "score",

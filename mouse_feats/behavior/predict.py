@@ -13,7 +13,6 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
-from ..data.dataset import Dataset, open_split
+from ..data.dataset import Dataset, is_dataset, open_split
 from ..data.tables import write_table
 from ..data.video import Video
 from ..formats.importer import KEPT_SETTINGS, import_files
@@ -222,16 +221,11 @@ def predict(
         return _predict(run, dataset, out, kaggle, all_pairs, device, progress)
 
 
-def _is_dataset(path: Path) -> bool:
-    splits = [folder.name.removesuffix("_tracking") for folder in path.glob("*_tracking")]
-    return any((path / f"{split}.csv").exists() for split in (*splits, "train", "test"))
-
-
 def _open(
     run: Run, videos: Dataset | Paths, split: str | None, importing: dict[str, Any], scratch: str
 ) -> Dataset:
     given: list[Any] = [videos] if isinstance(videos, Dataset | str | os.PathLike) else [*videos]
-    if len(given) == 1 and (isinstance(given[0], Dataset) or _is_dataset(Path(given[0]))):
+    if len(given) == 1 and (isinstance(given[0], Dataset) or is_dataset(given[0])):
         if importing:
             raise DataError(f"{listed(importing)} is for pose files. A dataset has its own.")
         return open_split(given[0], split, usual="test")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DATASET_VERSION', 'Videos', 'Dataset', 'check_version', 'find_splits', 'read_split_table', 'load_dataset',
-           'open_split', 'as_dataset']
+           'is_dataset', 'open_split', 'as_dataset']
 
 # %% ../../nbs/01_data/04_dataset.ipynb #9ec9f204
 import copy
@@ -159,6 +159,12 @@ def load_dataset(path: PathLike, split: str | None = None) -> Dataset:
     if not videos:
         raise DataError(f"{videos.table_path} lists no videos. Add a row for each.")
     return videos
+
+
+def is_dataset(path: PathLike) -> bool:
+    "Whether `path` is a dataset's folder, and not a file or a folder of them."
+    splits = [folder.name.removesuffix("_tracking") for folder in Path(path).glob("*_tracking")]
+    return any(Path(path, f"{split}.csv").exists() for split in (*splits, "train", "test"))
 
 
 def open_split(videos: Dataset | PathLike, split: str | None, usual: str) -> Dataset:
