@@ -208,3 +208,51 @@ def test_any_skeleton_is_one_piece_and_missing_points_draw_nothing(parts, seed):
     image = Image.new("RGB", (50, 50))
     draw_skeleton(image, xy[0, 0] * np.nan, edges)
     assert image.getbbox() is None
+
+
+def test_bare_files_are_found_by_name_and_have_no_skeletons(videos, tmp_path):
+    film = videos.video(103).video_path
+    rows = bouts((1, 1, 2, "chase", 10, 12), video_name="103", video_path=videos[0].video_path)
+    for k, given_as in enumerate((film, film.parent)):
+        clips = cut_clips(given_as, rows, tmp_path / str(k), pad_seconds=0, progress=False)
+        shown = decode(tmp_path / str(k) / clips["file"][0])
+        assert len(shown) == 2
+        assert near(shown[0][:BAR], AGENT).any()
+        assert not near(shown[0][BAR:], AGENT).any()
+        picture = Image.fromarray(shown[0][BAR:]).resize((60, 60), Image.Resampling.BOX)
+        source = Image.fromarray(decode(film)[10]).resize((60, 60), Image.Resampling.BOX)
+        assert np.abs(np.subtract(picture, source, dtype=int))[2:-2, 2:-2].max() < 25
+
+
+def test_only_the_files_that_were_given_are_opened(videos, tmp_path):
+    film = videos.video(103).video_path
+    for day in ("monday", "tuesday"):
+        (tmp_path / day).mkdir()
+        shutil.copy(film, tmp_path / day / "cage.mp4")
+    two = (1, 1, 1, "rear", 0, 2), (2, 1, 1, "rear", 0, 2)
+    for where, rows, error in [
+        ("monday", bouts(video_name="103", video_path=str(film)), "no video named '103'"),
+        ("monday", bouts(video_name=str(film)), "no video named"),
+        ("monday", bouts(video_name="../tuesday/cage"), "no video named"),
+        ("monday", bouts(), "a video_name"),
+        ("monday", bouts(*two, video_name="cage"), "one to one"),
+        ("monday", bouts((1, 1, 1, "rear", 0, 31), video_name="cage"), "has 30 frames"),
+        ("", bouts(video_name="cage"), "could be any of"),
+    ]:
+        with pytest.raises(DataError, match=error):
+            cut_clips(tmp_path / where, rows, tmp_path / "out", progress=False)
+    assert not list(tmp_path.glob("out/*.mp4"))
+
+
+def test_a_bout_of_the_whole_scene_marks_no_animal_and_may_outlast_the_tracks(videos, tmp_path):
+    video = videos.video(103)
+    tracks = video.tracks()
+    row = {"lab_id": "L", "video_id": 103, "frames_per_second": 15}
+    short = Tracks(tracks.xy[:20], (5, 6, 7, 8), tracks.bodyparts)
+    written = write_dataset(tmp_path / "data", [Recording(row, short, None)])
+    dataset = edited(written, video_path=str(video.video_path), cnt_frames=None)
+    rows = bouts((103, 1, 1, "similar", 18, 23), whole_scene=True)
+    clips = cut_clips(dataset, rows, tmp_path / "clips", pad_seconds=0, progress=False)
+    shown = decode(tmp_path / "clips" / clips["file"][0])
+    assert len(shown) == 5
+    assert not any(near(frame, AGENT).any() for frame in shown)

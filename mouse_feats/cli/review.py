@@ -55,8 +55,9 @@ def add_commands(commands: Commands) -> None:
     example = "clips demo/data demo/bouts.csv --out doubtful --actions chase --choose least"
     parser = add_command(commands, "clips", _clips, example, "seed overwrite", split="test")
     add = parser.add_argument
-    add("dataset", metavar="DATASET", help="the videos that the bouts are in")
-    add("bouts", metavar="BOUTS.csv", help="the file that predict wrote, or any bouts file")
+    text = "the dataset that the bouts are in; or a video file or a folder of them, by video_name"
+    add("dataset", metavar="DATASET|VIDEOS", help=text)
+    add("bouts", metavar="BOUTS.csv", help="what predict or similar search wrote, or any bouts")
     add("--out", metavar="DIR", required=True, help="the folder to write the clips into")
     add("--actions", metavar="a,b", type=names, help="default: all in the bouts file")
     text = "by confidence, or at random (default: most, or random if there is no confidence)"

@@ -7,10 +7,12 @@ __all__ = ['Choice', 'read_clips', 'cut_clips']
 
 # %% ../../nbs/08_review/01_clips.ipynb #c770ef4a
 import math
+import operator
 import re
 import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 import numpy as np
@@ -20,8 +22,10 @@ from tqdm import tqdm
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike, read_json, sole_writer, write_json
 from ..data.bouts import Behavior, check_bouts, read_bouts
-from ..data.dataset import Dataset, open_split
+from ..data.dataset import Dataset, is_dataset, open_split
 from ..data.tables import read_table, refuse_rows, require_columns, write_table
+from ..data.video import Video
+from ..formats.pairing import VIDEO_SUFFIXES, gather_files
 from .overlay import Scene
 from ..video.encode import write_video
 
@@ -66,7 +70,7 @@ def read_clips(folder: PathLike) -> pd.DataFrame:
     "The table that `cut_clips` wrote into `folder`."
     read_json(Path(folder, "clips.json"), "clips", 1)
     path = Path(folder, "clips.csv")
-    table = read_table(path, text=["action", "agent_name", "target_name", "file"])
+    table = read_table(path, text=["action", "agent_name", "target_name", "video_name", "file"])
     require_columns(table.columns, ["file"], path)
     ours = table["file"].fillna("").str.fullmatch(_FILE).to_numpy(bool)
     refuse_rows(~ours, table["file"], path, "which is not a clip's name. Remove that row")
@@ -84,21 +88,80 @@ def _earlier_clips(folder: Path, names: Sequence[str], overwrite: bool) -> set[s
         raise DataError(f"{folder} holds a clips.csv that is not ours. Choose another folder.")
     return set()
 
+# %% ../../nbs/08_review/01_clips.ipynb #4484cb2f
+def _find_film(name: str, path: object, films: Sequence[Path], where: PathLike) -> Path:
+    def shared(film: Path) -> int:
+        ours, theirs = (PureWindowsPath(str(own)).parts[::-1] for own in (film.resolve(), path))
+        return [*map(operator.eq, ours, theirs), False].index(False)
+
+    if not (named := [film for film in films if name in (film.stem, film.name)]):
+        raise DataError(
+            f"{where} has no video named '{name}'. Give the folder of all the bouts' videos. "
+            f"{suggest(name, [film.stem for film in films])}"
+        )
+    best = [film for film in named if shared(film) == max(map(shared, named))]
+    if len(best) > 1:
+        raise DataError(f"'{name}' could be any of {listed(best)}. Give a folder with only one.")
+    return best[0]
+
+
+def _films(where: PathLike, bouts: pd.DataFrame, source: object) -> dict[int, Path]:
+    "The file, at or under `where`, of each video that has `bouts`."
+    films = [*gather_files(where, "video", lambda path: path.suffix.lower() in VIDEO_SUFFIXES)]
+    rows = bouts.reindex(columns=["video_id", "video_name", "video_path"]).drop_duplicates()
+    if rows["video_name"].isna().any():
+        raise DataError(
+            f"{where} is not a dataset, and {source} does not give every bout a video_name to "
+            "find its file by. Give the dataset that the bouts came from."
+        )
+    pairs = {(k, _find_film(str(name), path, films, where)) for k, name, path in rows.to_numpy()}
+    if not len(pairs) == len(found := dict(pairs)) == len({*found.values()}):
+        raise DataError(
+            f"The videos of {source} do not pair one to one with the files in {where}. Give the "
+            "folder of them all, and keep one video_name for each video_id."
+        )
+    return found
+
+
+def _videos(
+    given: Dataset | PathLike, split: str | None, bouts: pd.DataFrame, source: object
+) -> Mapping[int, Video | Path]:
+    if not isinstance(given, Dataset) and not is_dataset(given):
+        path = Path(given)
+        if any(p.suffix.lower() in VIDEO_SUFFIXES for p in chain([path], path.rglob("*"))):
+            if split is not None:
+                raise DataError("Video files have no split. Leave it out, or give a dataset.")
+            return _films(given, bouts, source)
+    dataset = open_split(given, split, "test")
+    videos = {video.video_id: video for video in dataset}
+    if stray := sorted(set(bouts["video_id"]) - set(videos)):
+        raise DataError(
+            f"{source} has bouts of video {listed(stray)}, which {dataset.table_path} lacks. "
+            "Give the dataset and the split that they came from."
+        )
+    return videos
+
 # %% ../../nbs/08_review/01_clips.ipynb #214dfa7c
 def _cut(scene: Scene, bout: dict[Any, Any], pad_seconds: float, folder: Path) -> range:
-    video, frames = scene.video, len(scene.tracks.xy)
+    whole = str(bout.get("whole_scene")).lower() in ("true", "1", "1.0")
+    tracks = None if whole else scene.tracks
+    frames = scene.n_frames if tracks is None else len(tracks.xy)
     behavior = Behavior.parse(bout["agent_id"], bout["target_id"], bout["action"])
-    start, stop, pad = bout["start_frame"], bout["stop_frame"], round(pad_seconds * video.fps)
-    what = f"The bout '{behavior}' from frame {start} to {stop} is not in video {video.video_id}"
-    way_out = "Give the dataset that these bouts came from."
+    start, stop, pad = bout["start_frame"], bout["stop_frame"], round(pad_seconds * scene.fps)
+    what = f"The bout '{behavior}' from frame {start} to {stop} is not in video {bout['video_id']}"
+    way_out = (
+        f"Give the {'videos' if scene.tracks is None else 'dataset'} that these bouts came from."
+    )
     if stop > frames:
         raise DataError(f"{what}, which has {frames} frames. {way_out}")
-    if not {behavior.agent, behavior.target} <= set(scene.tracks.mice):
-        raise DataError(f"{what}, which tracks mice {listed(scene.tracks.mice)}. {way_out}")
+    if tracks is not None and not {behavior.agent, behavior.target} <= set(tracks.mice):
+        raise DataError(f"{what}, which tracks mice {listed(tracks.mice)}. {way_out}")
     shown = range(max(start - pad, 0), min(stop + pad, frames))
     confidence = math.nan if pd.isna(bout.get("confidence")) else float(bout["confidence"])
-    drawn = scene.frames(behavior, range(start, stop), shown, confidence)
-    write_video(drawn, folder / bout["file"], video.fps)
+    drawn = scene.frames(
+        behavior.action if whole else behavior, range(start, stop), shown, confidence
+    )
+    write_video(drawn, folder / bout["file"], scene.fps)
     return shown
 
 
@@ -128,15 +191,11 @@ def cut_clips(
 ) -> pd.DataFrame:
     """Write an MP4 for `count` bouts (`None`: all) of each of `actions` (default: all) into the
     folder `out`, and return their table, `clips.csv`. `choose` takes the `most` or `least`
-    confident, or a `random` sample; by default `most`, or `random` if there is no confidence."""
+    confident, or a `random` sample; by default `most`, or `random` if there is no confidence.
+    `videos` is a dataset; or a video file or a folder of them, which `video_name` picks from."""
     _check_settings(choose, count, pad_seconds, seed)
-    dataset, table = open_split(videos, split, "test"), read_bouts(bouts)
     source = "The bouts table" if isinstance(bouts, pd.DataFrame) else bouts
-    if stray := sorted(set(table["video_id"]) - {video.video_id for video in dataset}):
-        raise DataError(
-            f"{source} has bouts of video {listed(stray)}, which {dataset.table_path} lacks. "
-            "Give the dataset and the split that they came from."
-        )
+    found = _videos(videos, split, table := read_bouts(bouts), source)
     wanted, known = [actions] if isinstance(actions, str) else actions, sorted(set(table["action"]))
     if absent := [action for action in wanted if action not in known]:
         raise DataError(f"{source} has no bout of '{absent[0]}'. {suggest(absent[0], known)}")
@@ -152,7 +211,7 @@ def cut_clips(
             tqdm(total=len(clips), unit="clip", leave=False, disable=not progress or None) as bar,
         ):
             for video_id in clips["video_id"].unique():
-                scene = Scene(dataset.video(video_id))
+                scene = Scene(found[video_id])
                 for row, bout in clips[clips["video_id"] == video_id].to_dict("index").items():
                     shown = _cut(scene, bout, pad_seconds, Path(draft))
                     spans[clips.index == row] = shown.start, shown.stop

@@ -8,7 +8,7 @@ __all__ = ['Scene']
 # %% ../../nbs/08_review/00_overlay.ipynb #ad483ec2
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,16 +64,12 @@ def _tag(text: str, ink: str, paper: str, size: int = 12, pad: int = 4) -> Image
     return image
 
 
-def _name(video: Video, mouse: int) -> str:
-    return _short(video.fact(f"mouse{mouse}_name") or f"mouse{mouse}", 16)
-
-
-def _caption(video: Video, behavior: Behavior, confidence: float, width: int) -> Image.Image:
-    agent, target, action = behavior
-    words = [(f"{_short(action, 28)}   ", "white"), (_name(video, agent), AGENT_COLOR)]
-    if agent != target:
-        words += [(" ↔ " if action in video.undirected else " → ", "white")]
-        words += [(_name(video, target), TARGET_COLOR)]
+def _caption(
+    action: str, names: Sequence[str], directed: bool, facts: Sequence[str], width: int
+) -> Image.Image:
+    words = [(f"{_short(action, 28)}   ", "white"), *((name, AGENT_COLOR) for name in names[:1])]
+    if len(names) == 2:
+        words += [(" → " if directed else " ↔ ", "white"), (names[1], TARGET_COLOR)]
     length = _font(20, bold=True).getlength("".join(text for text, _ in words))
     font = _font(min(20, int(20 * (width - 150) / length)), bold=True)
     bar = Image.new("RGB", (width, _BAR), _DARK)
@@ -81,9 +77,6 @@ def _caption(video: Video, behavior: Behavior, confidence: float, width: int) ->
     for text, color in words:
         pen.text((x, 28), text, color, font, "ls")
         x += font.getlength(text)
-    facts = [_short(video.fact("video_name") or f"video {video.video_id}", 24)]
-    facts += ["simulated"] * (str(video.fact("simulated")).lower() == "true")
-    facts += [] if math.isnan(confidence) else [f"confidence {confidence:.2f}"]
     pen.text((12, 51), " · ".join(facts), OTHER_COLOR, _font(13), "ls")
     return bar
 
@@ -103,16 +96,29 @@ def _tag_places(xy: NDArray[Any], fps: float) -> tuple[NDArray[Any], NDArray[Any
 
 # %% ../../nbs/08_review/00_overlay.ipynb #c7a8c0d2
 class Scene:
-    "A video's tracks and its film, or else a plain arena, checked against each other."
+    """A video's tracks and its film, or else a plain arena, checked against each other.
 
-    def __init__(self, video: Video) -> None:
-        self.video, self.tracks = video, video.tracks()
-        self._film, self._edges = None, skeleton_edges(self.tracks)
-        if video.video_path is not None:
-            self._film = open_film(video, self.tracks, "draw on a plain arena")
-        if self._film is None:
-            self._corner, extent = _plain_view(video, self.tracks)
+    A bare video file has no `tracks`. `n_frames` is the film's length, where there is one.
+    """
+
+    def __init__(self, video: Video | Path) -> None:
+        self._video: Video | None = None
+        self._film: VideoReader | None = None
+        self.tracks: Tracks | None = None
+        if isinstance(video, Path):
+            self._film = VideoReader(video)
+            self.fps, self._facts = self._film.fps, [_short(video.stem, 24)]
         else:
+            self._video, self.fps, self.tracks = video, video.fps, video.tracks()
+            self._facts = [_short(video.fact("video_name") or f"video {video.video_id}", 24)]
+            self._facts += ["simulated"] * (str(video.fact("simulated")).lower() == "true")
+            if video.video_path is not None:
+                self._film = open_film(video, self.tracks, "draw on a plain arena")
+            else:
+                self.n_frames = len(self.tracks.xy)
+                self._corner, extent = _plain_view(video, self.tracks)
+        if self._film is not None:
+            self.n_frames = len(self._film)
             self._corner, extent = np.zeros(2), np.array(self._film.size[::-1])
         shown = extent * np.clip(extent.max(), _NARROWEST, _WIDEST) / extent.max()
         width, height = (max(2 * round(side / 2), 2) for side in shown.tolist())
@@ -130,19 +136,25 @@ class Scene:
             pen.line((0, k, width, k), "#3F4349")
         yield from (arena.copy() for _ in shown)
 
-    def _animals(self, behavior: Behavior, shown: range) -> Iterator[Image.Image]:
-        xy = (self.tracks.xy[shown.start : shown.stop] - self._corner) * self._scale
-        cast = list(dict.fromkeys(behavior[:2]))
-        slots, colors = [self.tracks.mice.index(m) for m in cast], (AGENT_COLOR, TARGET_COLOR)
-        directed = len(cast) == 2 and behavior.action not in self.video.undirected
+    def _name(self, mouse: int) -> str:
+        own = None if self._video is None else self._video.fact(f"mouse{mouse}_name")
+        return _short(own or f"mouse{mouse}", 16)
+
+    def _animals(self, cast: list[int], directed: bool, shown: range) -> Iterator[Image.Image]:
+        if (tracks := self.tracks) is None:
+            yield from self._pictures(shown)
+            return
+        xy = np.full((len(shown), *tracks.xy.shape[1:]), np.nan)  # a film may outlast its tracks
+        tracked, edges = tracks.xy[shown.start : shown.stop], skeleton_edges(tracks)
+        xy[: len(tracked)] = (tracked - self._corner) * self._scale
+        slots, colors = [tracks.mice.index(m) for m in cast], (AGENT_COLOR, TARGET_COLOR)
         roles = ("agent: ", "target: ") if directed else ("", "")
-        tags = [
-            _tag(roles[k] + _name(self.video, m), "black", colors[k]) for k, m in enumerate(cast)
-        ]
-        places, away = _tag_places(xy[:, slots], self.video.fps)
+        tags = [_tag(roles[k] + self._name(m), "black", colors[k]) for k, m in enumerate(cast)]
+        if cast:
+            places, away = _tag_places(xy[:, slots], self.fps)
         for t, picture in enumerate(self._pictures(shown)):
             for other in np.delete(xy[t], slots, axis=0):
-                draw_skeleton(picture, other, self._edges, OTHER_COLOR, width=1)
+                draw_skeleton(picture, other, edges, OTHER_COLOR, width=1)
             for k, tag in enumerate(tags):
                 if np.isfinite(places[t, k]).all():
                     corner = places[t, k] + (away[t, k] - 1) * np.array(tag.size) / 2
@@ -154,16 +166,23 @@ class Scene:
                         ImageDraw.Draw(picture).line((*middle, *points[gaps.argmin()]), colors[k])
                     picture.paste(tag, (round(x), round(y)))
             for k in reversed(range(len(cast))):
-                draw_skeleton(picture, xy[t, slots[k]], self._edges, colors[k])
+                draw_skeleton(picture, xy[t, slots[k]], edges, colors[k])
             yield picture
 
     def frames(
-        self, behavior: Behavior, bout: range, shown: range, confidence: float = math.nan
+        self, behavior: Behavior | str, bout: range, shown: range, confidence: float = math.nan
     ) -> Iterator[NDArray[np.uint8]]:
-        "The frames `shown` as RGB, with `behavior` marked as happening in the frames of `bout`."
+        """The frames `shown` as RGB, with `behavior` marked as happening in the frames of `bout`.
+
+        An action's name by itself is of the whole scene, and marks no animal.
+        """
+        action = behavior if isinstance(behavior, str) else behavior.action
+        cast = [] if isinstance(behavior, str) else list(dict.fromkeys(behavior[:2]))
+        directed = len(cast) == 2 and (self._video is None or action not in self._video.undirected)
+        facts = self._facts + ([] if math.isnan(confidence) else [f"confidence {confidence:.2f}"])
         width = max(self._size[0], _NARROWEST)
         page = Image.new("RGB", (width, _BAR + self._size[1]), _DARK)
-        page.paste(_caption(self.video, behavior, confidence, width))
+        page.paste(_caption(action, [*map(self._name, cast)], directed, facts, width))
 
         def along(frame: float) -> float:
             return 12 + (width - 24) * (frame - shown.start) / len(shown)
@@ -173,12 +192,12 @@ class Scene:
         pen.rectangle((along(bout.start), 61, along(bout.stop), 68), _ACTIVE)
         states = ("before", _DIM), ("IN BOUT", _ACTIVE), ("after", _DIM)
         badges = [_tag(text, "white", paper, 16, 6) for text, paper in states]
-        for frame, picture in zip(shown, self._animals(behavior, shown), strict=True):
+        for frame, picture in zip(shown, self._animals(cast, directed, shown), strict=True):
             image, badge = page.copy(), badges[(frame >= bout.start) + (frame >= bout.stop)]
             image.paste(picture, ((width - picture.width) // 2, _BAR))
             image.paste(badge, (width - 12 - badge.width, 7))
             pen, now = ImageDraw.Draw(image), along(frame + 0.5)
-            minutes, tenths = divmod(round(10 * frame / self.video.fps), 600)
+            minutes, tenths = divmod(round(10 * frame / self.fps), 600)
             clock = f"{minutes}:{tenths / 10:04.1f} · frame {frame}"
             pen.text((width - 12, 51), clock, OTHER_COLOR, _font(13), "rs")
             pen.rectangle((now - 1, 57, now + 1, 72), "white")
