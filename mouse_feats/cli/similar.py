@@ -41,7 +41,8 @@ def _search(args: Namespace) -> None:
     flags = given(args, "agent target top other_videos context")
     hits = search_similar(args.index, args.video, args.start, args.end, args.out, **flags)
     if len(hits):
-        hidden = ["action", "start_frame", "stop_frame", "video_path"]
+        hidden = ["action", "start_frame", "stop_frame", "video_path", "whole_scene"]
+        hidden += ["agent_id", "target_id"] * ("whole_scene" in hits)
         print(hits.drop(columns=hidden, errors="ignore").to_string(index=False, na_rep=""))
     print(f"Wrote {len(hits)} hit{'s' * (len(hits) != 1)} to {args.out}.")
 
@@ -73,13 +74,13 @@ def add_commands(commands: Commands) -> None:
     add("--out", metavar="INDEX", required=True, help="the HDF5 file to make or add to")
     add("--fps", metavar="F", type=float, help=fps)
 
-    example = "similar search index.h5 --video 13 --start 10 --end 12 --out hits.csv"
+    example = "similar search index.h5 --video 111 --start 10 --end 12 --out hits.csv"
     add = add_command(parts, "search", _search, example).add_argument
     add("index", metavar="INDEX", help="the file that similar index wrote")
-    add("--video", metavar="V", required=True, help="the query's video: its id or its name")
+    add("--video", metavar="V", required=True, help="the query's video: its id, name or path")
     add("--start", metavar="S", type=float, required=True, help="the query's start, in seconds")
     add("--end", metavar="S", type=float, required=True, help="its end, in seconds")
-    add("--agent", metavar="A", help="such as mouse1; needed with more than two animals")
+    add("--agent", metavar="A", help="such as mouse1; needed with over two animals, or --alone")
     add("--target", metavar="T", help="such as mouse2, or self")
     add("--top", metavar="N", type=int, help="how many hits (default: 10)")
     add("--other-videos", action="store_true", help="leave out the query's whole video")

@@ -55,7 +55,7 @@ class FeatureSource(Source):
     def __init__(self, paths: Sequence[Path], fps: float | None) -> None:
         if fps is None or not 0 < fps < math.inf:
             raise DataError(f"{paths[0]} needs the rows a second of its features. Give --fps.")
-        self.entries, self._arrays = [], []
+        self.entries, self._arrays, fps = [], [], float(fps)  # 10 and 10.0 have one stamp
         for path in paths:
             for name, shape in feature_shapes(path).items():
                 if len(shape) not in (2, 3) or not all(shape):

@@ -8,7 +8,9 @@ __all__ = ['index_similar']
 # %% ../../nbs/09_similarity/10_index.ipynb #05c295bb
 import contextlib
 import dataclasses
+import glob
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -44,6 +46,11 @@ def _number(
             new[k] = entry
             stamps.add(entry.stamp)
             ids |= {entry.video_id} - {None}
+    for k, entry in new.items():  # so that `--video 2` is 2.mp4, and not the second file
+        own = int(entry.name) if re.fullmatch("[0-9]{1,18}", entry.name) else None
+        if entry.video_id is None and own is not None and own not in ids:
+            new[k] = dataclasses.replace(entry, video_id=own)
+            ids.add(own)
     free = itertools.count(max(ids, default=0) + 1)
     return {
         k: dataclasses.replace(entry, video_id=next(free)) if entry.video_id is None else entry
@@ -115,6 +122,9 @@ def index_similar(
     with sole_writer(parts):
         (rows, regions), empty = existing(), []
         paths = [out] if rows else []
+        name = f".{glob.escape(out.stem[:100])}.{'[0-9a-f]' * 8}.partial{glob.escape(out.suffix)}"
+        for draft in out.parent.glob(name):  # of a run that was killed, and as large as the index
+            draft.unlink(missing_ok=True)
         new = _number(source.entries, rows, out)
         for k, entry in tqdm(new.items(), "Indexing", unit="video", disable=not progress):
             if not (path := parts / f"{header.model}-{entry.stamp}.h5").exists():
@@ -130,8 +140,9 @@ def index_similar(
         done = [parts / f"{header.model}-{entry.stamp}.h5" for entry in source.entries]
         for path in [*done, *parts.glob(".*.partial.h5")]:
             path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # while it is ours, and not yet the next writer's
+            (parts / ".lock").unlink()
     with contextlib.suppress(OSError):
-        (parts / ".lock").unlink(missing_ok=True)
         parts.rmdir()
     if empty:
         note = f"These videos have no tracked animal, and are not indexed: {listed(empty)}."

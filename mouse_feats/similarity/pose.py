@@ -166,7 +166,7 @@ class PoseSource(Source):
         ]
 
     def learn(self, config: SimilarityConfig) -> dict[str, Any]:
-        settings = TrainConfig(model={"members": 1, "columns": []})
+        settings = TrainConfig.resolve({"model": {"members": 1, "columns": []}})
         settings.features_config.bodyparts = config.bodyparts
         if self.init is None:
             settings.model.depth = 2

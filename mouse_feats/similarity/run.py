@@ -72,6 +72,7 @@ class SimilarityRun(nn.Module):
         "The indexed features [steps, R, D] of a whole stream, `piece` samples at a time."
         stride, reach = self.encoder.stride, self.encoder.reach
         piece = piece or (4096 if self.kind == "pose" else 128)
+        piece += -piece % stride  # whole steps, or each piece would start a little late
         for first in range(0, samples, piece):
             steps = -(-min(piece, samples - first) // stride)
             given = stream.read(first - reach, steps * stride + 2 * reach)

@@ -7,6 +7,7 @@ __all__ = ['SimilarityIndex', 'search_similar']
 
 # %% ../../nbs/09_similarity/11_search.ipynb #5c3749fe
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -48,13 +49,23 @@ def _find_video(index: IndexFile, video: int | str) -> pd.DataFrame:
     streams, name = index.streams, str(video)
     if streams.empty:
         raise DataError(f"{index.path} is empty. Add videos to it with `similar index`.")
+    by_id, by_name = streams["video_id"].astype(str) == name, streams["name"] == name
+    if isinstance(video, str) and by_id.any() and by_name.any() and not (by_id & by_name).any():
+        other = streams.loc[by_id, "name"].iloc[0]
+        raise DataError(
+            f"In {index.path}, {name} is the name of video {streams['video_id'][by_name].iloc[0]} "
+            f"and the id of '{other}'. Give '{name}.mp4' for the first, or the second's name."
+        )
     for match in (
-        streams["video_id"].astype(str) == name,
-        (streams["name"] == name) & bool(name),
+        by_id,
+        by_name & bool(name),
+        streams["path"] == os.path.realpath(name),
         (streams["name"] == PurePath(name).stem) & bool(name),
     ):
         if len(ids := streams.loc[match, "video_id"].unique()) > 1:
-            raise DataError(f"{index.path} has several '{name}'. Give one's id: {listed(ids)}.")
+            raise DataError(
+                f"{index.path} has several '{name}'. Give one's path, or its id: {listed(ids)}."
+            )
         if len(ids):
             return streams[match]
     known = dict.fromkeys(row.name or row.video_id for row in streams.itertuples())
@@ -131,7 +142,9 @@ class SimilarityIndex(IndexFile):
         "The stream, first frame and stop frame of the moment at each of `keys`."
         table, header = self._table, self.header
         stream = table["first_key"].searchsorted(keys, "right") - 1
-        centre = (keys - table["first_key"][stream]) * header.block / header.hz + header.offset
+        steps = (keys - table["first_key"][stream]) * header.block
+        # An even number of steps has its middle half a step before its key.
+        centre = (steps - (1 - len(query.features) % 2) / 2) / header.hz + header.offset
         fps, frames = table["fps"][stream], table["n_frames"][stream]
         length = ((query.stop - query.start) * fps).round().clip(1, frames)
         first = (centre * fps - length / 2).round().clip(0, frames - length)
@@ -147,7 +160,8 @@ class SimilarityIndex(IndexFile):
         (stream, first, stop), table, row = self._spans(query, keys), self._table, query.stream
         own = table["video_id"][stream] == row.video_id
         if not other_videos:
-            own &= (first < round(query.stop * row.fps)) & (stop > round(query.start * row.fps))
+            start = min(round(query.start * row.fps), row.n_frames - 1)
+            own &= (first < max(round(query.stop * row.fps), start + 1)) & (stop > start)
         solo = table["agent"][stream] == table["target"][stream]
         on_grid = (keys - table["first_key"][stream]) % every == 0
         return np.asarray(~own & (solo == (row.agent == row.target)) & on_grid)
@@ -155,7 +169,7 @@ class SimilarityIndex(IndexFile):
     def _shortlist(
         self, query: _Query, context: float, other_videos: bool, size: int, every: int
     ) -> tuple[_Ids, Tensor]:
-        "The `size` best keys, in order of place, and their likeness in context."
+        "The `size` best keys, earliest first among equals, and their likeness in context."
         weights = query.keys.new_zeros(2, *query.keys.shape)
         weights[0, 0], weights[1, 1:] = query.keys[0], query.keys[1:] / (len(query.keys) - 1)
         # A long query covers several keys, whose likeness is averaged.
@@ -172,11 +186,12 @@ class SimilarityIndex(IndexFile):
             near, around = weights.flatten(1) @ piece.T
             near = torch.avg_pool1d(near[None], 2 * half + 1, 1, half, count_include_pad=False)[0]
             scores = torch.stack([near.lerp(around, context), around], 1)[first - low :][:count]
+            scores = scores.round(decimals=5)  # or rounding errors would decide between equals
             floor = found[:, 0].min() if len(kept) == size else -math.inf
             keys = np.flatnonzero(scores[:, 0] > floor)
             keys = keys[self._allowed(query, first + keys, other_videos, every)]
             kept, found = np.concatenate([kept, first + keys]), torch.cat([found, scores[keys]])
-            best = found[:, 0].topk(min(size, len(kept))).indices.sort().values
+            best = found[:, 0].argsort(descending=True, stable=True)[:size].sort().values
             kept, found = kept[best.numpy()], found[best]
         return kept, found[:, 1]
 
@@ -211,7 +226,19 @@ class SimilarityIndex(IndexFile):
             "confidence": round(min(max(score / 2 + 0.5, 0), 1), 4),
             "video_name": row["name"] or None,
             "video_path": row.path or None,
+            "whole_scene": None if self.header.roles else True,
         }
+
+    def _distinct(self, query: _Query, keys: _Ids, scores: Tensor, top: int) -> list[Any]:
+        "The `top` best of `keys`, each of which hides whatever it overlaps."
+        (stream, first, stop), left = self._spans(query, keys), scores.numpy().copy()
+        videos = self._table["video_id"][stream]
+        hits: list[dict[str, Any]] = []
+        while len(hits) < top and (left > -np.inf).any():
+            k = int(left.argmax())
+            hits.append(self._hit(query, int(keys[k]), float(left[k])))
+            left[(videos == videos[k]) & (first < stop[k]) & (stop > first[k])] = -np.inf
+        return hits
 
     def search(
         self,
@@ -226,7 +253,7 @@ class SimilarityIndex(IndexFile):
         context: float | None = None,
         shortlist: int = 500,
     ) -> pd.DataFrame:
-        """The `top` moments most like seconds `start` to `end` of `video`, an id or a name.
+        """The `top` moments most like seconds `start` to `end` of `video`: an id, name or path.
 
         No hit overlaps another or the query; with `other_videos`, none is in the query's video.
         `context` is the weight of the time around a moment in its score; by default the run's.
@@ -242,25 +269,24 @@ class SimilarityIndex(IndexFile):
         pairs = int(self.streams["video_id"].value_counts().max())
         enough = top * (2 * covered // every + 3) * pairs  # if each hit hid its neighbours
         size = max(shortlist // every, enough)
-        keys, around = self._shortlist(query, context, other_videos, size, every)
-        scores = self._scores(query, keys).lerp(around, context).numpy().copy()
-
-        stream, first, stop = self._spans(query, keys)
-        videos, hits = self._table["video_id"][stream], []
-        while len(hits) < top and (scores > -np.inf).any():
-            k = int(scores.argmax())
-            hits.append(self._hit(query, int(keys[k]), float(scores[k])))
-            scores[(videos == videos[k]) & (first < stop[k]) & (stop > first[k])] = -np.inf
-        columns = [*BOUT_COLUMNS, "start_s", "stop_s", "confidence", "video_name", "video_path"]
+        while True:
+            keys, around = self._shortlist(query, context, other_videos, size, every)
+            hits = self._distinct(query, keys, self._scores(query, keys).lerp(around, context), top)
+            if len(hits) == top or len(keys) < size:
+                break
+            size *= 2  # at a video's ends, many keys are one moment
+        optional = ["video_name", "video_path", "whole_scene"]
+        columns = [*BOUT_COLUMNS, "start_s", "stop_s", "confidence", *optional]
         table = pd.DataFrame(hits, columns=columns)
-        return table.drop(columns=[name for name in columns[-2:] if table[name].isna().all()])
+        return table.drop(columns=[name for name in optional if table[name].isna().all()])
 
     def matrices(self, *moments: tuple[Any, ...]) -> list[NDArray[np.float32]]:
         """The refined similarity matrix, from 0 to 1, of the first of `moments` with each other.
 
         A moment is `(video, start, end)`, or that with an agent and a target.
         """
-        query, *others = (_query(self, *(*moment, None, None)[:5]).features for moment in moments)
+        filled: list[Any] = [(*moment, None, None)[:5] for moment in moments]
+        query, *others = (_query(self, *moment).features for moment in filled)
         found = (self.model.similarity_matrix(query[None], x[None], normalize=True) for x in others)
         return [output[0, 0].numpy() for output, _ in found]
 

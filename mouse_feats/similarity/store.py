@@ -73,7 +73,8 @@ class IndexFile:
             except Exception as error:  # h5py, JSON and torch each have their own for damage
                 cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
                 raise DataError(
-                    f"{path} is not a whole index ({cause}). Remove it, and index again."
+                    f"{path} is not a whole index ({cause}). Check the path; if it was an index, "
+                    "remove it and index again."
                 ) from error
             stack.pop_all()
 

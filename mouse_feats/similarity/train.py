@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from ..batching.assets import load_asset
 from ..batching.config import DatasetConfig
 from ..batching.data_module import DataModule
 from ..behavior.run import Run
+from ..core.errors import DataError
 from ..core.files import PathLike
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
@@ -28,6 +30,7 @@ from .config import SimilarityConfig
 from .pose import PoseEncoder, PoseSource
 from .run import SimilarityRun, open_source
 from .views import Views, cut_segments, pair_samples
+from ..training.checkpoints import RandomState
 from ..training.distributed import on_rank_zero
 from ..training.job import open_job
 from ..training.loop import fit
@@ -66,7 +69,9 @@ class SimilarityPipeline(TrainPipeline):
         features = self._core(
             self.networks["encoder"](batch["views"].transpose(0, 1).flatten(0, 1))
         )
-        scores = model(*model.index_video(features).chunk(2)).float()
+        # Half precision would round away the small differences that the temperature enlarges.
+        with torch.autocast("cuda", enabled=False):
+            scores = model(*model.index_video(features.float()).chunk(2))
         recording, centre = (batch["place"][:, None] - batch["place"]).abs().unbind(-1)
         near = (self.config.seconds / 2 + 2 * self.config.shift) * self.config.hz
         negatives = (recording > 0) | (centre > near)
@@ -108,6 +113,10 @@ def train_similar(
     """
     recordings = open_source(videos, source, split=split, usual="train", fps=fps, init=init)
     config = SimilarityConfig.of(recordings.kind, config, **settings)
+    if config.alone and recordings.kind != "pose":
+        raise DataError(
+            f"This model reads {recordings.kind}. Leave out --alone, which is for pose."
+        )
     how: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
     with (
         open_job(out, batch_size=config.batch_size, least=2, **how) as job,
@@ -131,7 +140,9 @@ def train_similar(
         )
         measured = 1024 if run.kind == "pose" else 32
         some = [Path(path) for _, path in segments.files()[:: -(-count // measured)]]
-        encoder.measure(torch.stack([views(load_asset(path))[0] for path in some]))
+        with RandomState(group.device).kept():
+            np.random.seed(config.seed % 2**32)  # noqa: NPY002  # crops draw from it
+            encoder.measure(torch.stack([views(load_asset(path))[0] for path in some]))
         if (
             isinstance(recordings, PoseSource)
             and isinstance(encoder, PoseEncoder)

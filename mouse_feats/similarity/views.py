@@ -28,7 +28,7 @@ from ..video.transforms import random_temporal_crop, repeat_tensor
 # %% ../../nbs/09_similarity/07_views.ipynb #340eb55b
 @dataclass(frozen=True)
 class Views:
-    "Turns a segment into two views [2, samples, ...], with torch's random numbers."
+    "Turns a segment into two views [2, samples, ...], with the global random numbers."
 
     kind: Kind
     config: SimilarityConfig
