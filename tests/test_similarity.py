@@ -184,7 +184,7 @@ def test_encoding_has_no_seams(study):
 # Searching
 
 
-@pytest.mark.parametrize(("context", "other_videos"), [(0, False), (0.4, True)])
+@pytest.mark.parametrize(("context", "other_videos"), [(0, False), (0.4, True), (0.4, False)])
 def test_a_huge_shortlist_is_brute_force(tmp_path, context, other_videos):
     lengths = {1: 50, 2: 3, 3: 41}
     with feature_index(tmp_path, {k: drifting(n, k) for k, n in lengths.items()}, 2, hz=2) as index:
@@ -201,12 +201,19 @@ def test_a_huge_shortlist_is_brute_force(tmp_path, context, other_videos):
         for centre in range(0, len(steps), 4):
             count = min(5, len(steps))
             first = min(max(centre - 2, 0), len(steps) - count)
-            score = plain_score(index.model, stored[0][18:23], steps[first : first + count])
+            clips = stored[0][None, 18:23], steps[None, first : first + count]
+            matrix = index.model.similarity_matrix(*clips)[0][0, 0]
+            score = float(matrix.amax(0).mean() + matrix.amax(1).mean()) / 2
             alike = float((around(steps, centre) * around(stored[0], 20)).sum() / 2)
+            if video == 1:  # all within 15 s of the query
+                pooled = clips[0].sum((0, 1, 2)), steps[max(centre - 2, 0) : centre + 3].sum((0, 1))
+                alike = min(alike, float(F.cosine_similarity(*pooled, dim=0)))
             moments.append((score + context * (alike - score), video, first, first + count))
     taken = [(0, 1, 0, 50) if other_videos else (0, 1, 18, 22)]
     for moment in sorted(moments, reverse=True):
-        if not any(v == moment[1] and a < moment[3] and b > moment[2] for _, v, a, b in taken):
+        if not any(
+            v == moment[1] and a < moment[3] + 2 and b > moment[2] - 2 for _, v, a, b in taken
+        ):
             taken.append(moment)
     expected = np.array(taken[1:8])
     np.testing.assert_array_equal(hits[["video_id", "start_frame", "stop_frame"]], expected[:, 1:])

@@ -9,6 +9,7 @@ RUN is from `mouse-feats similar train`.
 
 import argparse
 import multiprocessing
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -86,7 +87,7 @@ def moments(args: argparse.Namespace, scratch: Path) -> None:
                 )
 
             found = {
-                n: neighbours(v, video.video_id, frame, round(2 * fps))
+                n: neighbours(v, video.video_id, frame, round(3 * fps))
                 for n, v in baselines.items()
             }
             found |= {f"context {c:g}": ours(context=c) for c in args.contexts} | {"ours": ours()}
@@ -186,15 +187,16 @@ def scale(args: argparse.Namespace, scratch: Path) -> None:
                 seed=k, video_id=k, seconds=600, mice=2, fps=15, bodyparts=parts
             )
 
-    for hours, ids in {10: range(60), 100: range(60, 600)}.items():
-        for first in ids[::60]:
-            videos = mf.write_dataset(
-                scratch / "data", recordings(range(first, first + 60)), f"s{first}"
-            )
-            mf.index_similar(args.run, videos, scratch / "index.h5", progress=False)
+    for hours in (10, 100):
+        if not (index := scratch / f"{hours}.h5").exists():
+            for first in range(0, 6 * hours, 60):
+                made = recordings(range(first, first + 60))
+                videos = mf.write_dataset(scratch / "data", made, overwrite=True)
+                mf.index_similar(args.run, videos, scratch / "growing.h5", progress=False)
+            shutil.copy(scratch / "growing.h5", index)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            median, most, grown = pool.submit(timed_searches, scratch / "index.h5").result()
-        size = (scratch / "index.h5").stat().st_size / 1e6
+            median, most, grown = pool.submit(timed_searches, index).result()
+        size = index.stat().st_size / 1e6
         print(
             f"{hours} h, {size:.0f} MB: {median:.3f} s, at most {most:.3f}; memory +{grown:.0f} MB"
         )
@@ -212,9 +214,10 @@ def main() -> None:
     parser.add_argument("--exhaustive", type=float, default=0.15, help="the share of queries")
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="a folder for the files, to use them again")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        globals()[args.measure](args, Path(scratch))
+        globals()[args.measure](args, args.keep or Path(scratch))
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def augment_frames(view: Tensor, mirror: bool) -> Tensor:
     h, w = (side * share.clip(0, 1)).round().astype(int).tolist()
     view = resize_frame(random_crop(view, (h, w)), (round(side / 1.5),) * 2)
     view = (view * (0.7 + 0.8 * gain) + 30 * (lift - 0.3)).clamp_(0, 255).to(torch.uint8)
-    return view.flip(2) if mirror else view
+    return torch.flip(view, [2]) if mirror else view
 
 
 class VideoSource(Source):

@@ -29,6 +29,7 @@ from mouse_feats.data.bouts import (
     mouse_number,
     write_bouts,
 )
+from .model import best_matches
 from .store import POOLED_SECONDS, IndexFile
 
 # %% ../../nbs/09_similarity/11_search.ipynb #347dd240
@@ -43,6 +44,11 @@ class _Query:
     stop: float
     features: Tensor
     keys: Tensor
+
+    @property
+    def gap(self) -> float:
+        "The least seconds between two distinct moments."
+        return min((self.stop - self.start) / 2, 1)
 
 
 def _find_video(index: IndexFile, video: int | str) -> pd.DataFrame:
@@ -161,10 +167,19 @@ class SimilarityIndex(IndexFile):
         own = table["video_id"][stream] == row.video_id
         if not other_videos:
             start = min(round(query.start * row.fps), row.n_frames - 1)
-            own &= (first < max(round(query.stop * row.fps), start + 1)) & (stop > start)
+            end, gap = max(round(query.stop * row.fps), start + 1), round(query.gap * row.fps)
+            own &= (first < end + gap) & (stop > start - gap)
         solo = table["agent"][stream] == table["target"][stream]
         on_grid = (keys - table["first_key"][stream]) % every == 0
         return np.asarray(~own & (solo == (row.agent == row.target)) & on_grid)
+
+    def _neighbours(self, query: _Query) -> _Ids:
+        "The keys whose longest pooling covers the middle of the query."
+        row, header = query.stream, self.header
+        firsts = self._table["first_key"][self._table["video_id"] == row.video_id]
+        seconds = np.arange(row.blocks) * header.block / header.hz + header.offset
+        near = np.abs(seconds - (query.start + query.stop) / 2) <= POOLED_SECONDS[-1] / 2
+        return np.asarray((firsts[:, None] + np.flatnonzero(near)).ravel())
 
     def _shortlist(
         self, query: _Query, context: float, other_videos: bool, size: int, every: int
@@ -173,18 +188,16 @@ class SimilarityIndex(IndexFile):
         weights = query.keys.new_zeros(2, *query.keys.shape)
         weights[0, 0], weights[1, 1:] = query.keys[0], query.keys[1:] / (len(query.keys) - 1)
         # A long query covers several keys, whose likeness is averaged.
-        half = int(
-            max(query.stop - query.start - POOLED_SECONDS[0], 0)
-            * self.header.hz
-            / self.header.block
-            / 2
-        )
-        kept, found = np.zeros(0, np.int64), torch.zeros(0, 2)
+        longer = max(query.stop - query.start - POOLED_SECONDS[0], 0)
+        half = int(longer * self.header.hz / self.header.block / 2)
+        kept, found, beside = np.zeros(0, np.int64), torch.zeros(0, 2), self._neighbours(query)
         for first in range(0, len(self.keys), _PIECE):
             low, count = max(first - half, 0), min(_PIECE, len(self.keys) - first)
             piece = torch.from_numpy(self.keys[low : first + count + half]).flatten(1).float()
             near, around = weights.flatten(1) @ piece.T
             near = torch.avg_pool1d(near[None], 2 * half + 1, 1, half, count_include_pad=False)[0]
+            shared = beside[(low <= beside) & (beside < low + len(piece))] - low
+            around[shared] = around[shared].minimum(near[shared])
             scores = torch.stack([near.lerp(around, context), around], 1)[first - low :][:count]
             scores = scores.round(decimals=5)  # or rounding errors would decide between equals
             floor = found[:, 0].min() if len(kept) == size else -math.inf
@@ -208,7 +221,9 @@ class SimilarityIndex(IndexFile):
         scores = [torch.zeros(0)]
         for some in batching(keys, max(2**16 // len(query.features) ** 2, 1)):
             clips, mask, _ = collate_eval(self._clips(query, some))
-            scores.append(self.model(query.features[None], clips.float(), None, mask)[0])
+            both = query.features[None], clips.float(), None, mask
+            output, real = self.model.similarity_matrix(*both)
+            scores.append((best_matches(output, real) + best_matches(output.mT, real.mT))[0] / 2)
         return torch.cat(scores)
 
     def _hit(self, query: _Query, key: int, score: float) -> dict[str, Any]:
@@ -230,14 +245,17 @@ class SimilarityIndex(IndexFile):
         }
 
     def _distinct(self, query: _Query, keys: _Ids, scores: Tensor, top: int) -> list[Any]:
-        "The `top` best of `keys`, each of which hides whatever it overlaps."
+        "The `top` best of `keys`, each of which hides whatever it nearly overlaps."
         (stream, first, stop), left = self._spans(query, keys), scores.numpy().copy()
         videos = self._table["video_id"][stream]
         hits: list[dict[str, Any]] = []
         while len(hits) < top and (left > -np.inf).any():
             k = int(left.argmax())
             hits.append(self._hit(query, int(keys[k]), float(left[k])))
-            left[(videos == videos[k]) & (first < stop[k]) & (stop > first[k])] = -np.inf
+            gap = round(query.gap * self._table["fps"][stream[k]])
+            left[
+                (videos == videos[k]) & (first < stop[k] + gap) & (stop > first[k] - gap)
+            ] = -np.inf
         return hits
 
     def search(
@@ -255,7 +273,7 @@ class SimilarityIndex(IndexFile):
     ) -> pd.DataFrame:
         """The `top` moments most like seconds `start` to `end` of `video`: an id, name or path.
 
-        No hit overlaps another or the query; with `other_videos`, none is in the query's video.
+        No hit touches another or the query; with `other_videos`, none is in the query's video.
         `context` is the weight of the time around a moment in its score; by default the run's.
         The full model ranks the best `shortlist` moments, or as many more as `top` needs.
         `confidence` is the likeness from 0 to 1, and not a probability.
@@ -267,7 +285,7 @@ class SimilarityIndex(IndexFile):
         covered = -(-len(query.features) // self.header.block)
         every = max(covered // 16, 1)  # a long query needs no fine grid
         pairs = int(self.streams["video_id"].value_counts().max())
-        enough = top * (2 * covered // every + 3) * pairs  # if each hit hid its neighbours
+        enough = top * (3 * covered // every + 3) * pairs  # if each hit hid its neighbours
         size = max(shortlist // every, enough)
         while True:
             keys, around = self._shortlist(query, context, other_videos, size, every)
