@@ -19,10 +19,12 @@ from ..training.loop import LoopConfig
 Kind = Literal["pose", "video", "features"]
 _BY_KIND: dict[Kind, dict[str, Any]] = {
     "pose": {},
-    "video": {"steps": 800, "batch_size": 24, "hz": 6, "block": 1, "shift": 0.15, "context": 0},
+    "video": {
+        **{"steps": 700, "batch_size": 48, "lr": 4e-3, "temperature": 0.05, "dim": 64},
+        **{"hz": 6, "seconds": 0.5, "shift": 0.08, "mirror": 0.05, "block": 1, "context": 0},
+    },
     "features": {"dim": 64, "hz": 7.5, "shift": 0.5, "context": 0},
 }
-_BY_KIND["video"] |= {"dim": 64, "temperature": 0.05}
 
 
 class SimilarityConfig(LoopConfig):

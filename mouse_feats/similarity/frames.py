@@ -82,8 +82,9 @@ class VideoSource(Source):
             named = [(None, path.stem, path) for path in videos]
         self.entries = []
         for video_id, name, path in named:
-            with VideoReader(path) as reader:
-                facts = reader.fps, len(reader), file_stamp(path, video_id), str(path.resolve())
+            with VideoReader(path) as reader:  # a dataset's seconds follow its table
+                fps = videos.video(video_id or 0).fps if isinstance(videos, Dataset) else reader.fps
+                facts = fps, len(reader), file_stamp(path, video_id), str(path.resolve())
             self.entries.append(Entry(video_id, name, *facts))
 
     def learn(self, config: SimilarityConfig) -> dict[str, Any]:

@@ -138,7 +138,7 @@ def _query(
     return _Query(row, start, end, features[:, [1, 0, 2]] if exchanged else features, keys)
 
 # %% ../../nbs/09_similarity/11_search.ipynb #3a8e4807
-_PIECE = 2**14
+_PIECE, _AT_ONCE = 2**16, 2**10  # keys that are ranked, and that are read, at a time
 
 
 class SimilarityIndex(IndexFile):
@@ -181,6 +181,20 @@ class SimilarityIndex(IndexFile):
         near = np.abs(seconds - (query.start + query.stop) / 2) <= POOLED_SECONDS[-1] / 2
         return np.asarray((firsts[:, None] + np.flatnonzero(near)).ravel())
 
+    def _likeness(self, weights: Tensor, first: int, stop: int) -> Tensor:
+        "Each of `weights` times the keys from `first` to `stop`, through buffers that fit a cache."
+        stored = np.empty((_AT_ONCE, *self.keys.shape[1:]), self.keys.dtype)
+        wide, found = (
+            torch.empty(_AT_ONCE, weights[0].numel()),
+            torch.empty(stop - first, len(weights)),
+        )
+        for at in range(first, stop, _AT_ONCE):
+            count = min(_AT_ONCE, stop - at)
+            self.keys.read_direct(stored, np.s_[at : at + count], np.s_[:count])
+            wide[:count] = torch.from_numpy(stored[:count]).flatten(1)
+            torch.mm(wide[:count], weights.flatten(1).T, out=found[at - first :][:count])
+        return found.T
+
     def _shortlist(
         self, query: _Query, context: float, other_videos: bool, size: int, every: int
     ) -> tuple[_Ids, Tensor]:
@@ -193,10 +207,9 @@ class SimilarityIndex(IndexFile):
         kept, found, beside = np.zeros(0, np.int64), torch.zeros(0, 2), self._neighbours(query)
         for first in range(0, len(self.keys), _PIECE):
             low, count = max(first - half, 0), min(_PIECE, len(self.keys) - first)
-            piece = torch.from_numpy(self.keys[low : first + count + half]).flatten(1).float()
-            near, around = weights.flatten(1) @ piece.T
+            near, around = self._likeness(weights, low, min(first + count + half, len(self.keys)))
             near = torch.avg_pool1d(near[None], 2 * half + 1, 1, half, count_include_pad=False)[0]
-            shared = beside[(low <= beside) & (beside < low + len(piece))] - low
+            shared = beside[(low <= beside) & (beside < low + len(near))] - low
             around[shared] = around[shared].minimum(near[shared])
             scores = torch.stack([near.lerp(around, context), around], 1)[first - low :][:count]
             scores = scores.round(decimals=5)  # or rounding errors would decide between equals
