@@ -105,9 +105,7 @@ def moments(args: argparse.Namespace, scratch: Path) -> None:
     print(table.assign(queries=groups.size()).round(3).to_string())
     print(f"ours / baseline: {table.loc['mean', 'ours'] / table.loc['mean', 'baseline']:.2f}")
     if kept:
-        print(
-            f"the shortlist keeps {np.mean(kept):.1%} of the exhaustive top 10, in {len(kept)} queries"
-        )
+        print(f"shortlist: {np.mean(kept):.1%} of the exhaustive top 10 ({len(kept)} queries)")
 
 
 def thumbnails(frames: Any) -> Any:

@@ -9,7 +9,6 @@ __all__ = ['SimilarityRun', 'open_source']
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
