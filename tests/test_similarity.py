@@ -472,7 +472,7 @@ def test_features_with_a_dataset_of_their_ids(cli, study, tmp_path):
 
 @pytest.mark.slow
 def test_the_help_examples_work_on_the_demo_data(cli, capsys):
-    mf.simulate_dataset("demo/data", videos_per_lab=1, test_videos_per_lab=1, seconds=13)
+    mf.simulate_dataset("demo/data", videos_per_lab=1, test_videos_per_lab=1, seconds=25)
     for step in ("train", "index", "search"):
         with pytest.raises(SystemExit):
             build_parser().parse_args(["similar", step, "--help"])
