@@ -33,12 +33,14 @@ def _methods(run: "Run") -> str:
         "train": "the weights of an earlier behaviour model",
     }[learnt.started_from]
     parts, videos = config.features_config.bodyparts, len(learnt.trained_videos)
+    count = model.members * config.folds
+    networks = f"the mean of {count} temporal convolutional networks"
+    networks = networks if count > 1 else "a temporal convolutional network"
     said = [
         f"Behaviour ({', '.join(config.actions)}) was classified with mouse_feats {learnt.release} "
         f"from the distances, speeds and angles of {len(parts)} body parts ({', '.join(parts)}), "
         f"sampled at {config.features_config.hz:.3g} Hz.",
-        f"The model was the mean of {model.members * config.folds} temporal convolutional "
-        f"network{'s' * (model.members * config.folds > 1)} ({model.depth} blocks of width "
+        f"The model was {networks} ({model.depth} blocks of width "
         f"{model.width}), trained from {start} for {config.steps} steps of {config.batch_size} "
         f"windows (seed {config.seed}) on {videos} labelled video{'s' * (videos != 1)}.",
     ]
