@@ -52,6 +52,13 @@ if TYPE_CHECKING:
     from mouse_feats.review.measures import pair_table as pair_table
     from mouse_feats.review.report import report as report
     from mouse_feats.review.study import load_study as load_study
+    from mouse_feats.seeker.config import SeekerConfig as SeekerConfig
+    from mouse_feats.seeker.network import Seeker as Seeker
+    from mouse_feats.seeker.pipeline import SeekerPipeline as SeekerPipeline
+    from mouse_feats.seeker.scenes import simulate_scene as simulate_scene
+    from mouse_feats.seeker.track import seek_animal as seek_animal
+    from mouse_feats.seeker.train import load_seeker as load_seeker
+    from mouse_feats.seeker.train import train_seeker as train_seeker
     from mouse_feats.similarity.config import SimilarityConfig as SimilarityConfig
     from mouse_feats.similarity.index import index_similar as index_similar
     from mouse_feats.similarity.model import SimilarityModel as SimilarityModel
@@ -106,6 +113,12 @@ __getattr__, __dir__ = lazy_names(
         "similarity.train": "train_similar",
         "similarity.index": "index_similar",
         "similarity.search": "SimilarityIndex search_similar",
+        "seeker.config": "SeekerConfig",
+        "seeker.network": "Seeker",
+        "seeker.pipeline": "SeekerPipeline",
+        "seeker.scenes": "simulate_scene",
+        "seeker.train": "load_seeker train_seeker",
+        "seeker.track": "seek_animal",
         "behavior.run": "load_run",
         "behavior.predict": "predict",
         "behavior.scores": "score",

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mouse_feats.cli import main
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,6 +29,24 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"no real data at {folder}; set MOUSE_FEATS_SHARED to its folder")
     return folder.resolve()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, request):
+    """Run a command in an empty folder. With `error`, it must fail in one line that says so."""
+    monkeypatch.chdir(tmp_path)
+    tiny = getattr(request.module, "TINY", {})
+    (tmp_path / "tiny.toml").write_text("".join(f"{k} = {v}\n" for k, v in tiny.items()))
+
+    def run(command, error=None):
+        code, said = main(command.split()), capsys.readouterr()
+        assert code == (error is not None), said.err
+        if error is not None:
+            assert error in said.err.rpartition("error: ")[2]
+            assert said.err.rpartition("error: ")[2].count("\n") == 1
+        return said.out
+
+    return run
 
 
 def pytest_runtest_setup(item):

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mouse_feats as mf
-from mouse_feats.cli import build_parser, main
+from mouse_feats.cli import build_parser
 from mouse_feats.core.errors import DataError
 from mouse_feats.core.files import sole_writer
 from mouse_feats.data.bouts import read_bouts
@@ -92,23 +92,6 @@ def images(run):
 def decode(path):
     with av.open(str(path)) as file:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Run a command in an empty folder. With `error`, it must fail in one line that says so."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "tiny.toml").write_text("".join(f"{k} = {v}\n" for k, v in TINY.items()))
-
-    def run(command, error=None):
-        code, said = main(command.split()), capsys.readouterr()
-        assert code == (error is not None), said.err
-        if error is not None:
-            assert error in said.err.rpartition("error: ")[2]
-            assert said.err.rpartition("error: ")[2].count("\n") == 1
-        return said.out
-
-    return run
 
 
 def moved(recording, video_id, order, first):

@@ -14,7 +14,17 @@ import warnings
 from collections.abc import Sequence
 
 import mouse_feats
-from . import behavior, bench, check, formats, importing, review, scoring, similar
+from mouse_feats.cli import (
+    behavior,
+    bench,
+    check,
+    formats,
+    importing,
+    review,
+    scoring,
+    seek,
+    similar,
+)
 from ..core.errors import DataError, DataWarning
 
 # %% ../../nbs/13_cli/00_main.ipynb #bd9888bd
@@ -27,7 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=mouse_feats.__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for group in (behavior, scoring, importing, check, review, similar, formats, bench):
+    for group in (behavior, scoring, importing, check, review, similar, seek, formats, bench):
         group.add_commands(commands)
     return parser
 

@@ -8,7 +8,7 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/09_bench.ipynb #a4ccea42
 from argparse import Namespace
 
-from .options import Commands, add_command, show
+from .options import Commands, add_command, given, show
 
 # %% ../../nbs/13_cli/09_bench.ipynb #2209a8c8
 def _lookup(args: Namespace) -> None:
@@ -45,8 +45,16 @@ def _shards(args: Namespace) -> None:
     show(args, result, format_shards(result))
 
 
+def _seek(args: Namespace) -> None:
+    "Score a seeker beside two baselines, on simulated scenes."
+    from mouse_feats.bench.seeker import bench_seeker, format_seeker
+
+    result = bench_seeker(args.run, **given(args, "scenes frames device"))
+    show(args, result, format_seeker(result))
+
+
 def add_commands(commands: Commands) -> None:
-    bench = commands.add_parser("bench", help="Measure speed beside a baseline.")
+    bench = commands.add_parser("bench", help="Measure a part beside its baselines.")
     parts = bench.add_subparsers(metavar="PART", required=True)
     add = add_command(parts, "lookup", _lookup, "bench lookup", "device json").add_argument
     add("--scale", action="store_true", help="measure a 4 GB store instead, and its cache")
@@ -57,3 +65,7 @@ def add_commands(commands: Commands) -> None:
     add("videos", metavar="VIDEOS", nargs="*", help="video files (default: a simulated one)")
     add("--repeats", metavar="N", type=int, default=1, help="take the median of N runs")
     add_command(parts, "shards", _shards, "bench shards", "json")
+    add = add_command(parts, "seek", _seek, "bench seek seeker", "device json").add_argument
+    add("run", metavar="RUN", help="the folder that seek train wrote")
+    add("--scenes", metavar="N", type=int, help="how many (default: 200)")
+    add("--frames", metavar="N", type=int, help="the length of each (default: 64)")

@@ -46,7 +46,7 @@ class Scene:
 
     @cached_property
     def _overlaps(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        "For each frame and mouse, its pixels [T, mice, 16] by who is in front; those under its home."
+        "Each mouse's pixels: [T, mice, 16] by who is in front, and [T, mice] under its home."
         frames, bits = len(self.layers), self.layers.reshape(len(self.layers), -1)
         fronts, housed = np.zeros((frames, self.mice, 16), np.int64), np.zeros_like(self.home)
         for mouse in range(self.mice):
