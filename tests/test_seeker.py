@@ -18,7 +18,7 @@ from mouse_feats.data.swaps import read_swaps, undo_swaps
 from mouse_feats.seeker import track
 from mouse_feats.seeker.examples import draw_queries, fixed_queries, scene_example, states_of
 from mouse_feats.seeker.identity import disagreements
-from mouse_feats.seeker.network import Sighting
+from mouse_feats.seeker.layers import Sighting
 from mouse_feats.seeker.scenes import Scene
 from mouse_feats.seeker.sizes import animal_width
 from mouse_feats.video.encode import write_video
@@ -131,7 +131,7 @@ def cage(tmp_path):
     for t, picture in enumerate(video):
         for mouse, (x, y) in enumerate([square_at(t), (100, 130)]):
             picture[y - 9 : y + 9, x - 9 : x + 9] = 220
-            rows.append((t, 1 + (mouse ^ (20 <= t < 45)), "centre", x, y))
+            rows.append((t, 1 + (mouse ^ (20 <= t < 35)), "centre", x, y))
     columns = ["frame", "mouse_id", "bodypart", "x", "y"]
     pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "cage.csv", index=False)
     return write_video(video, tmp_path / "cage.mp4", 30)
@@ -159,7 +159,7 @@ def test_files_are_in_the_videos_own_pixels_and_frames(cage, tmp_path, monkeypat
     assert (bout.action, bout.stop_frame, bout.video_name) == ("contained", 60, "cage")
     assert abs(bout.start_frame - 50) <= 2
     swaps = read_swaps(out / "disagreements.csv")
-    assert swaps.iloc[:, 1:].to_numpy().tolist() == [["cage", 1, 2, 20, 45]]
+    assert swaps.iloc[:, 1:].to_numpy().tolist() == [["cage", 1, 2, 20, 35]]
     for frame, picture in enumerate(mf.VideoReader(out / "overlay.mp4")):
         orange = np.argwhere(picture[..., 0].astype(int) - picture[..., 2] > 40)
         assert_allclose(orange.mean(0)[::-1] * 160 / len(picture), square_at(frame), atol=4)

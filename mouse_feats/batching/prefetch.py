@@ -67,6 +67,16 @@ def _end_pass(batches: Iterator[Any]) -> None:
         batches._shutdown_workers()
 
 
+def _keep_to_one_core(thread: ThreadPoolExecutor) -> None:
+    """Torch's operations in `thread` would start a second team of OpenMP threads. With more threads
+    than cores, both teams sleep between operations, which slows small ones severalfold."""
+    count = torch.get_num_threads()
+    if count > 1 and torch.backends.openmp.is_available():
+        thread.submit(torch.get_num_threads).result()  # its first use would undo the setting
+        thread.submit(torch.set_num_threads, 1).result()
+        torch.set_num_threads(count)  # for threads that start later
+
+
 class DataPrefetcher:
     """The batches of `loader` on `device` (by default CUDA, if there is one), readied one ahead.
 
@@ -130,6 +140,8 @@ class DataPrefetcher:
         batches = iter(self.loader)
         try:
             with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as thread:
+                if side is None and self.gpu_transform is None:
+                    _keep_to_one_core(thread)
                 coming = thread.submit(self._fetch, batches, side)
                 while True:
                     batch, ready = coming.result()

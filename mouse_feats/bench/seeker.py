@@ -89,7 +89,7 @@ def bench_seeker(
         if not (queries := fixed_queries(scene)):
             continue
         example = scene_example(scene, queries)
-        logits, _, _ = seeker.follow(
+        logits, *_ = seeker.follow(
             example["video"][None].to(device), example["query"][None].to(device)
         )
         for (mouse, frame), found in zip(queries, logits[0, :, 0].cpu().numpy() > 0, strict=True):

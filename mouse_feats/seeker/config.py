@@ -16,25 +16,25 @@ from ..training.loop import LoopConfig
 class SeekerConfig(LoopConfig):
     "The loop's settings, and those of the scenes, the network and the loss."
 
-    steps: int = Field(default=3000, ge=1)
+    steps: int = Field(default=3300, ge=1)
     optimizer: Literal["adamw", "muon"] = "muon"
-    lr: float = Field(default=4e-3, gt=0)
+    lr: float = Field(default=5e-3, gt=0)
     weight_decay: float = Field(default=0.05, ge=0)
-    validate_every: int = Field(default=500, ge=0)
-    inspect_every: int = Field(default=500, ge=1)
-    batch_size: int = Field(default=2, ge=1, description="Clips in a batch, over all processes")
+    validate_every: int = Field(default=825, ge=0)
+    inspect_every: int = Field(default=825, ge=1)
+    batch_size: int = Field(default=4, ge=1, description="Clips in a batch, over all processes")
     seed: int = Field(default=0, ge=0, lt=2**62)
 
     channels: int = Field(default=48, ge=8, le=512, multiple_of=4, description="The network's size")
-    frames: int = Field(default=48, ge=8, le=256, description="In a clip")
+    frames: int = Field(default=32, ge=8, le=256, description="In a clip")
     size: int = Field(default=64, ge=48, le=128, description="The side of a clip, in pixels")
     queries: int = Field(default=3, ge=1, le=16, description="Drawn for each scene")
-    scenes: int = Field(default=1200, ge=1, description="The most that are rendered")
+    scenes: int = Field(default=1600, ge=1, description="The most that are trained on")
     val_scenes: int = Field(default=16, ge=1, description="In each validation loader")
     clips: int = Field(default=200, ge=1, description="The most that are cut from real videos")
     video_every: int = Field(default=5, ge=2, description="One batch in so many is of real clips")
 
     hidden_weight: float = Field(default=2, gt=0, description="Of a hidden frame; a seen one has 1")
     draw_every: int = Field(
-        default=4, ge=1, description="Training draws one scene frame in so many"
+        default=8, ge=1, description="Training draws one scene frame in so many"
     )

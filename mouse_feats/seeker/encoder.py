@@ -54,7 +54,13 @@ class _Block(nn.Module):
     def forward(self, x: Tensor, frames: int) -> Tensor:
         images, channels, height, width = x.shape
         clips = x.permute(0, 2, 3, 1).reshape(-1, frames, height * width, channels)
-        mixed = self.time(clips.permute(0, 3, 1, 2)).relu_().permute(0, 2, 3, 1)
+        clips = clips.permute(0, 3, 1, 2)
+        if self.time.dilation[0] == 1:
+            mixed = self.time(clips)
+        else:  # in bfloat16, oneDNN gives such a layer wrong gradients at some widths
+            with torch.autocast("cpu", enabled=False):
+                mixed = self.time(clips.float())
+        mixed = mixed.relu_().permute(0, 2, 3, 1)
         mixed = mixed.reshape(images, height, width, channels).permute(0, 3, 1, 2)
         return torch.add(x, self.space(mixed))
 
@@ -87,7 +93,7 @@ class Encoder(nn.Module):
         x = self.blocks[0](self.gather(fine).relu_(), frames)
         coarse = self.blocks[2](self.blocks[1](self.down(x), frames), frames)
         x = self.blocks[3](x + F.pixel_shuffle(self.up(coarse), 2), frames)
-        cells = self.norm(x.permute(0, 2, 3, 1)).unflatten(0, (clips, frames))
+        cells = self.norm(x.permute(0, 2, 3, 1).float()).unflatten(0, (clips, frames))
 
         fine = fine.permute(0, 2, 3, 1).unflatten(0, (clips, frames))
         fine, wide = (part[:, drawn].flatten(0, 1).permute(0, 3, 1, 2) for part in (fine, cells))

@@ -117,7 +117,7 @@ class _Arena:
         mouse.until = self.now + draw.uniform(0.6, 1.8)
         mouse.pace = draw.uniform(9, 30) * (mouse.state != "pause")
         places = [self.somewhere(3) for _ in range(5)]
-        busy = [thing.place for thing in (*self.mice, *self.shelters) if thing is not mouse]
+        busy = [m.place for m in self.mice if m is not mouse] + [s.place for s in self.shelters]
         mouse.goal = max(
             places, key=lambda p: min(abs(p - b) for b in busy) - abs(p - mouse.place) / 4
         )
