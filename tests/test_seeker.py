@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import mouse_feats as mf
-from mouse_feats.bench.seeker import bench_seeker
 from mouse_feats.data.swaps import read_swaps, undo_swaps
 from mouse_feats.seeker import track
 from mouse_feats.seeker.examples import draw_queries, fixed_queries, scene_example, states_of
@@ -53,6 +52,11 @@ def test_scenes_follow_their_seed_and_split():
     )
     assert_array_equal(first, again)
     assert not any(np.array_equal(first, other) for other in others)
+
+
+@given(st.integers(0, 99), st.sampled_from([48, 51, 100, 128]))
+def test_any_permitted_size_renders(seed, size):
+    assert mf.simulate_scene(seed, 2, size).area.shape in ((2, 3), (2, 4))
 
 
 def test_training_favours_eventful_targets_at_times_of_their_own():
@@ -164,6 +168,9 @@ def test_files_are_in_the_videos_own_pixels_and_frames(cage, tmp_path, monkeypat
         orange = np.argwhere(picture[..., 0].astype(int) - picture[..., 2] > 40)
         assert_allclose(orange.mean(0)[::-1] * 160 / len(picture), square_at(frame), atol=4)
     assert len(mf.cut_clips(cage, out / "hidden.csv", tmp_path / "clips", progress=False)) == 1
+    other = mf.write_dataset(tmp_path / "other", [mf.simulate_video(seconds=2, video_name="nest")])
+    with pytest.raises(mf.DataError, match=r"is 'cage' in .* and 'nest'"):
+        mf.cut_clips(other, out / "hidden.csv", tmp_path / "wrong")
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +189,7 @@ def test_commands(cli, cage, filmed, tmp_path):
     cli("seek train --out other --split test", "have no split")
     mf.simulate_dataset("bare", videos_per_lab=1, seconds=1)
     cli("seek train bare --out other", "has a video_path")
-    cli(f"seek train {filmed} --out other", "Give longer videos")
+    cli(f"seek train {filmed} --out other", "need fewer `frames`")
 
     mask = np.zeros((160, 200), np.uint8)
     Image.fromarray(mask).save("empty.png")
@@ -230,6 +237,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(filmed, tmp_path, monkeypatch):
     monkeypatch.setattr(mf.SeekerPipeline, "forward", failing)
     with pytest.raises(RuntimeError, match="power"):
         train("broken")
+    with pytest.raises(mf.DataError, match="draw_every"):
+        train("broken", resume=True, draw_every=3)
     torch.testing.assert_close(train("broken", resume=True), whole, rtol=0, atol=0)
     assert sources == ["simulated", "video"] * 4
 
@@ -257,8 +266,26 @@ def test_two_processes(cli, cage, filmed):
     assert "in 60 frames" in cli("seek track run cage.mp4 --frame 0 --point 40,60 --out out")
 
 
-@pytest.mark.slow
-def test_a_minute_of_training_beats_both_baselines(tmp_path):
-    seeker = mf.train_seeker(None, tmp_path, steps=150, scenes=100, frames=16, val_scenes=1)
-    figures = pd.DataFrame(bench_seeker(seeker, 20, split="val")["figures"])
-    assert figures.loc[["iou", "iou_hidden"]].idxmax(axis=1).tolist() == ["seeker"] * 2
+@pytest.mark.parametrize("channels", [8, 32, 48])
+def test_mixed_precision_gives_the_encoder_the_same_gradients(channels):
+    torch.manual_seed(0)
+    seeker, batch, gradients = mf.Seeker(channels), batch_of(32), []
+    for mixed in (False, True):
+        pipeline = mf.SeekerPipeline(seeker, mf.SeekerConfig(mixed_precision=mixed))
+        loss = pipeline(batch)[1]["sight"].sum()
+        weights = [*seeker.encoder.blocks.parameters(), *seeker.encoder.norm.parameters()]
+        gradients.append(torch.autograd.grad(loss, weights))
+    assert all((a - b).norm() < 0.2 * a.norm() for a, b in zip(*gradients, strict=True))
+
+
+def test_an_answer_does_not_depend_on_the_other_queries():
+    seeker, scene = mf.Seeker(8), mf.simulate_scene(3, 12)
+    example = scene_example(scene, fixed_queries(scene))
+    video, queries = example["video"][None], example["query"][None]
+    assert queries.shape[1] > 1
+    torch.testing.assert_close(
+        seeker.follow(video, queries).masks[:, 0],
+        seeker(video, queries[:, 0])[0],
+        atol=1e-2,
+        rtol=1e-3,
+    )

@@ -82,7 +82,8 @@ class DataPrefetcher:
 
     `gpu_transform` takes and returns a whole batch on the device, without gradients.
     `channels_last` sets the memory layout of 4-D tensors. The length, `set_epoch` and any other
-    attribute are the loader's.
+    attribute are the loader's. On a CPU, torch's operations in the loader keep to one core, unless
+    there is a `gpu_transform`.
     """
 
     def __init__(

@@ -139,6 +139,14 @@ def _videos(
             f"{source} has bouts of video {listed(stray)}, which {dataset.table_path} lacks. "
             "Give the dataset and the split that they came from."
         )
+    if "video_name" in bouts and "video_name" in dataset.table:
+        named = dict(zip(videos, dataset.table["video_name"], strict=True))
+        for k, name in bouts[["video_id", "video_name"]].dropna().drop_duplicates().to_numpy():
+            if name and not pd.isna(named[k]) and str(name) != str(named[k]):
+                raise DataError(
+                    f"Video {k} is '{name}' in {source}, and '{named[k]}' in {dataset.table_path}. "
+                    "Give the dataset or the video file that the bouts came from."
+                )
     return videos
 
 # %% ../../nbs/08_review/01_clips.ipynb #214dfa7c

@@ -15,7 +15,16 @@ def palette_of(frame: Tensor, mask: Tensor) -> Tensor:
     "The floor's and the animal's colour [B, 2, 3], from `frame` [B, 3, H, W] and its `mask`."
     colours = _levels(frame).flatten(2)
     animal = colours.masked_fill(mask.flatten(1)[:, None] == 0, torch.nan).nanmedian(-1).values
-    return torch.stack([colours.median(-1).values, animal], 1)
+    near = _stretch(mask.sum(2))[:, :, None] & _stretch(mask.sum(1))[:, None]
+    floor = colours.masked_fill(~near.flatten(1)[:, None], torch.nan).nanmedian(-1).values
+    return torch.stack([floor, animal], 1)
+
+
+def _stretch(counts: Tensor) -> Tensor:
+    "The 64 places around the peak of `counts` [B, n]. Beyond them may be a wall, or the room."
+    first = (counts.argmax(1, True) - 32).clamp(0, max(counts.shape[1] - 64, 0))
+    places = torch.arange(counts.shape[1], device=counts.device)
+    return (first <= places) & (places < first + 64)
 
 
 def _levels(video: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from ..batching.shard_writer import write_shards
 from ..batching.shards import shard_loader
 from ..core.errors import DataError
 from ..data.video import Video
-from .clips import Clip, clip_example, cut_clips
+from .clips import Clip, clip_example, training_clips
 from .config import SeekerConfig
 from mouse_feats.seeker.examples import (
     STATES,
@@ -108,11 +108,11 @@ class SeekerData:
     def _write_clips(self, videos: Sequence[Video], progress: bool) -> None:
         config = self.config
         # All cut the same clips, so that none is left without any when there are few.
-        clips = cut_clips(videos, config.clips, config.frames, config.size, str(config.seed))
+        clips = training_clips(videos, config.clips, config.frames, config.size, str(config.seed))
         if (first := next(clips, None)) is None:
             raise DataError(
                 f"No video of {videos[0].root} shows a tracked animal for {config.frames} frames "
-                "at about 10 a second. Give longer videos, or lower `frames` in --config."
+                "at about 10 a second. See the warnings: short videos need fewer `frames`."
             )
         shown = tqdm(itertools.chain([first], clips), "Cutting", unit="clip", disable=not progress)
         samples = (_sample(clip.name, clip.video, clip.mask, clip.tracked) for clip in shown)

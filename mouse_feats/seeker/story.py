@@ -68,7 +68,7 @@ class _Arena:
         self.random, self.side, self.now = draw, side, 0.0
         length, width = draw.uniform(5.6, 6.8), draw.uniform(3.5, 4.4)
         self.shelters: list[_Prop] = []
-        for _ in range(max(round(side**2 / 680), 2)):
+        for _ in range(min(max(round(side**2 / 680), 2), 10)):  # a scene holds 16 things
             place = max((self.somewhere(8) for _ in range(60)), key=self.room)
             self.shelters.append(_Prop(complex(length, width), place, draw.uniform(0, math.tau)))
         self.boards = [

@@ -188,7 +188,7 @@ def seek_animal(
     with VideoReader(video) as film:
         query = open_query(film, frame, mask, point, width)
     pose = None if tracks is None else _checked_tracks(tracks, animals, film)
-    step, scale = frame_step(film.fps), np.divide(film.size, query.reader.size)[::-1]
+    step, scale = frame_step(film.fps, film.path), np.divide(film.size, query.reader.size)[::-1]
     looked = range(frame % step, len(film), step)
     with sole_writer(out) as folder, query.reader, tempfile.TemporaryFile(dir=folder) as spill:
         _refuse_taken(folder, overwrite)
@@ -200,7 +200,9 @@ def seek_animal(
             mouse, swaps = disagreements(pose, place, frame, query.width, film.fps)
             swaps.insert(0, "video_name", video_name(film.path))
             if mouse is None:
-                message = f"No pose track stays on this animal of {film.path}, so none is compared."
+                message = (
+                    f"No pose track is on this animal near frame {frame}, so none is compared."
+                )
                 warnings.warn(message, DataWarning, stacklevel=2)
         hidden, draft = _hidden_spells(table, film, mouse or 1), folder / ".partial"
         shutil.rmtree(draft, ignore_errors=True)
