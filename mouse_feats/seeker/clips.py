@@ -38,13 +38,13 @@ def body_points(tracks: Tracks) -> tuple[_Array, _Array]:
     xy = tracks.xy[:, :, trunk]
     if tracks.confidence is not None:
         xy[tracks.confidence[:, :, trunk] < 0.2] = np.nan
-    seen: Any = np.isfinite(xy).all(-1)
+    seen = np.isfinite(xy).all(-1)
     return xy, seen.sum(-1) / np.maximum(seen.any(0).sum(-1), 1)
 
 
 def body_centres(xy: _Array) -> _Array:
     "The mean [..., 2] of the tracked points of `xy` [..., parts, 2]; NaN if there are none."
-    seen = np.isfinite(xy).all(-1, keepdims=True)
+    seen: Any = np.isfinite(xy).all(-1, keepdims=True)
     return np.asarray(np.where(seen, xy, 0).sum(-2) / np.where(seen.any(-2), seen.sum(-2), np.nan))
 
 
