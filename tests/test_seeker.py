@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import mouse_feats as mf
-from mouse_feats.data.simulate import simulate_video
+from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.swaps import read_swaps, undo_swaps
 from mouse_feats.seeker import track
 from mouse_feats.seeker.examples import draw_queries, fixed_queries, scene_example, states_of
@@ -169,7 +169,7 @@ def test_files_are_in_the_videos_own_pixels_and_frames(cage, tmp_path, monkeypat
         orange = np.argwhere(picture[..., 0].astype(int) - picture[..., 2] > 40)
         assert_allclose(orange.mean(0)[::-1] * 160 / len(picture), square_at(frame), atol=4)
     assert len(mf.cut_clips(cage, out / "hidden.csv", tmp_path / "clips", progress=False)) == 1
-    other = mf.write_dataset(tmp_path / "other", [simulate_video(seconds=2, video_name="nest")])
+    other = mf.write_dataset(tmp_path / "other", [simulate_recording(seconds=2, video_name="nest")])
     with pytest.raises(mf.DataError, match=r"is 'cage' in .* and 'nest'"):
         mf.cut_clips(other, out / "hidden.csv", tmp_path / "wrong")
 
