@@ -7,8 +7,10 @@ __all__ = ['build_parser', 'main']
 
 # %% ../../nbs/13_cli/00_main.ipynb #353f026b
 import argparse
+import difflib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -34,17 +36,31 @@ def build_parser() -> argparse.ArgumentParser:
         prog="mouse-feats",
         description="Pose tracks in, scored behaviour bouts out.",
         epilog="Start with `mouse-feats demo`. Each command has its own --help.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=mouse_feats.__version__)
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    parser.set_defaults(handler=None, parser=parser)
+    commands = parser.add_subparsers(metavar="COMMAND")
     for group in (behavior, scoring, importing, check, review, similar, seek, formats, bench):
         group.add_commands(commands)
     return parser
 
+# %% ../../nbs/13_cli/00_main.ipynb #f9efe113
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    args, unknown = build_parser().parse_known_args(argv)
+    if unknown:
+        flags = re.findall(r"--[\w-]+", args.parser.format_usage())
+        near = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1, cutoff=0.7)
+        hint = f". Did you mean {near[0]}?" if near else ""
+        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    if args.handler is None:
+        args.parser.exit(2, args.parser.format_help())
+    return args
+
 # %% ../../nbs/13_cli/00_main.ipynb #f6ccda5e
 def main(argv: Sequence[str] | None = None) -> int:
     "Run `mouse-feats` with `argv`, by default the process's arguments; return the exit code."
-    args = build_parser().parse_args(argv)
+    args = _parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

@@ -7,8 +7,9 @@ __all__ = ['add_commands']
 
 # %% ../../nbs/13_cli/02_behavior.ipynb #993874bf
 from argparse import Namespace
+from pathlib import Path
 
-from .options import Commands, add_command, given, names
+from .options import Commands, add_command, add_trainer, given, run_trainer
 
 # %% ../../nbs/13_cli/02_behavior.ipynb #4c6626eb
 def _demo(args: Namespace) -> None:
@@ -16,32 +17,21 @@ def _demo(args: Namespace) -> None:
     from mouse_feats.demo import run_demo
 
     print(run_demo(args.out, **given(args, "steps device")))
-    print(f"All of this is simulated. In {args.out}, start with report.html.")
+    print(f"All of this is simulated. Start with {Path(args.out, 'report.html')}.")
 
 
 def _train(args: Namespace) -> None:
     "Learn behaviours from the labelled videos of a dataset."
     from mouse_feats.behavior.train import train
-    from mouse_feats.training.distributed import process_group
 
-    with process_group(args.device) as group:
-        flags = given(args, "config split resume overwrite cache device actions steps seed")
-        flags |= given(args, "folds group_by stratify_by init")
-        run = train(args.dataset, args.out, **flags)
-    if not group.rank:
-        print(run)
+    run_trainer(args, train, "cache init actions folds group_by stratify_by")
 
 
 def _pretrain(args: Namespace) -> None:
     "Learn from tracks with no labels, as a start for train --init."
     from mouse_feats.behavior.pretrain import pretrain
-    from mouse_feats.training.distributed import process_group
 
-    with process_group(args.device) as group:
-        flags = given(args, "config split resume overwrite cache device steps seed")
-        run = pretrain(args.dataset, args.out, **flags)
-    if not group.rank:
-        print(run)
+    run_trainer(args, pretrain, "cache")
 
 
 def _predict(args: Namespace) -> None:
@@ -54,35 +44,29 @@ def _predict(args: Namespace) -> None:
         args.out,
         **given(args, "split kaggle all_pairs device fps facts animals"),
     )
-    print(f"Wrote {len(bouts)} bouts to {args.out}.")
+    print(f"Wrote {len(bouts):,} bout{'s' * (len(bouts) != 1)} to {args.out}.")
 
 # %% ../../nbs/13_cli/02_behavior.ipynb #c7cfcf4f
 def add_commands(commands: Commands) -> None:
     add = add_command(commands, "demo", _demo, "demo --out demo", "steps device").add_argument
-    add("--out", metavar="DIR", default="demo", help="a new folder, or an earlier demo's")
+    text = "a new folder, or an earlier demo's, which is replaced (default: demo)"
+    add("--out", metavar="DIR", default="demo", help=text)
 
-    example, flags = (
-        "train demo/data --out my_run",
-        "steps seed config device cache resume overwrite",
-    )
-    add = add_command(commands, "train", _train, example, flags, split="train").add_argument
+    example = "train demo/data --out my_run"
+    add = add_trainer(commands, "train", _train, example, "actions init cache").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv")
-    add("--out", metavar="RUN", required=True, help="the folder to write the model into")
-    add("--actions", metavar="a,b", type=names, help="default: all that are labelled")
     add("--folds", metavar="K", type=int, help="score every video out of fold, with K models")
     add("--group-by", metavar="COLUMN", help="hold out together: a column such as cage, or animal")
     add("--stratify-by", metavar="COLUMN", help="give each fold its share of this column's values")
-    add("--init", metavar="RUN", help="start from a run of pretrain, or another lab's")
 
     example = "pretrain demo/data --out pretrained"
-    add = add_command(commands, "pretrain", _pretrain, example, flags, split="train").add_argument
+    add = add_trainer(commands, "pretrain", _pretrain, example, "cache").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv; labels are not read")
-    add("--out", metavar="RUN", required=True, help="the folder to write the model into")
 
     example, flags = "predict demo/run demo/data --out bouts.csv", "fps facts animals device"
     add = add_command(commands, "predict", _predict, example, flags, split="test").add_argument
     add("run", metavar="RUN", help="the folder that train wrote")
     add("dataset", metavar="DATASET|POSE", nargs="+", help="a dataset, or pose files or folders")
-    add("--out", metavar="BOUTS.csv", default="bouts.csv", help="default: bouts.csv")
+    add("--out", metavar="BOUTS.csv", default="bouts.csv", help="the result (default: bouts.csv)")
     add("--kaggle", action="store_true", help="write a MABe submission")
     add("--all-pairs", action="store_true", help="ask about every animal in every role")

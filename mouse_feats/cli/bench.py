@@ -8,7 +8,7 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/09_bench.ipynb #a4ccea42
 from argparse import Namespace
 
-from .options import Commands, add_command, given, show
+from .options import Commands, add_command, add_family, given, show
 
 # %% ../../nbs/13_cli/09_bench.ipynb #2209a8c8
 def _lookup(args: Namespace) -> None:
@@ -54,8 +54,7 @@ def _seek(args: Namespace) -> None:
 
 
 def add_commands(commands: Commands) -> None:
-    bench = commands.add_parser("bench", help="Measure a part beside its baselines.")
-    parts = bench.add_subparsers(metavar="PART", required=True)
+    parts = add_family(commands, "bench", "Measure a part beside its baselines.")
     add = add_command(parts, "lookup", _lookup, "bench lookup", "device json").add_argument
     add("--scale", action="store_true", help="measure a 4 GB store instead, and its cache")
     add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument

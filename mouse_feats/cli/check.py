@@ -30,9 +30,8 @@ def _check(args: Namespace) -> int:
 
 
 def add_commands(commands: Commands) -> None:
-    example = "check data --swaps-out swaps.csv"
-    add = add_command(commands, "check", _check, example, "json").add_argument
+    example = "check demo/data --swaps-out swaps.csv"
+    add = add_command(commands, "check", _check, example, "json overwrite").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv")
-    add("--split", metavar="S", help="check this split only (default: all of them)")
+    add("--split", metavar="S", help="the dataset's split (default: all of them)")
     add("--swaps-out", metavar="F.csv", help="write the likely identity swaps, for import --swaps")
-    add("--overwrite", action="store_true", help="replace the file that --swaps-out names")

@@ -33,10 +33,10 @@ def _export(args: Namespace) -> None:
 
 
 def _add_export(commands: Commands) -> None:
-    example = "export data bouts.csv --to boris --out review"
+    example = "export demo/data demo/bouts.csv --to boris --out review"
     add = add_command(commands, "export", _export, example, "overwrite", split="test").add_argument
-    add("dataset", metavar="DATASET", help="the dataset that the bouts are of")
-    add("bouts", metavar="BOUTS.csv", help="bouts, as predict writes them")
+    add("dataset", metavar="DATASET", help="the videos that the bouts are in")
+    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
     to = "one BORIS project (default), or a table of 0 and 1 for each video"
     add("--to", choices=["boris", "frames"], help=to)
     add("--out", metavar="DIR", required=True, help="the folder to write to")
@@ -44,7 +44,7 @@ def _add_export(commands: Commands) -> None:
 
 def add_commands(commands: Commands) -> None:
     _add_export(commands)
-    example = "shard data --out shards --every 10"
+    example = "shard study --out shards --every 10"
     shard = add_command(commands, "shard", _shard, example, "overwrite", split="train")
     add, size = shard.add_argument, shard.add_mutually_exclusive_group().add_argument
     add("dataset", metavar="DATASET", help="a dataset whose videos have a video_path")

@@ -8,7 +8,7 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/06_importing.ipynb #46129ab3
 from argparse import ArgumentTypeError, Namespace
 
-from .options import Commands, add_command, given, names
+from .options import NAMES, Commands, add_command, add_flag, given, names
 
 # %% ../../nbs/13_cli/06_importing.ipynb #f4f14e96
 _KINDS = ("parts", "animals", "actions")
@@ -44,27 +44,24 @@ def add_commands(commands: Commands) -> None:
     add("--labels", metavar="FILE", nargs="+", action="extend", help="label files, or folders")
     add("--videos", metavar="FILE", nargs="+", action="extend", help="video files, or folders")
     add("--pairs", metavar="F.csv", help="which pose, labels and video belong together")
-    add("--lab", metavar="NAME", help="default: lab")
-    add("--split", metavar="S", help="default: train")
+    add("--lab", metavar="NAME", help="the lab_id of these videos (default: lab)")
+    add("--split", metavar="S", help="the dataset's split (default: train)")
     add("--min-confidence", metavar="P", type=float, help="points below it become missing")
     add("--swaps", metavar="F.csv", help="identity swaps to undo, as check proposes them")
 
-    add = parser.add_argument_group("what the labels mean").add_argument
-    for flag, text in (
-        ("solo", "have no target"),
-        ("undirected", "describe a pair, with no agent"),
-    ):
-        add(
-            f"--{flag}", metavar="a,b|all", type=names, action="extend", help=f"actions that {text}"
-        )
+    meaning = parser.add_argument_group("what the labels mean")
+    add_flag(meaning, "undirected")
+    add = meaning.add_argument
+    add("--solo", **{**NAMES, "metavar": "a,b|all"}, help="actions that have no target")
     add("--agent", metavar="NAME", help="who acts where a label has no subject")
     add("--ignore-modifiers", action="store_true", help="BORIS modifiers are not targets")
     text = "a label that marks time that nobody scored; may be repeated"
     add("--unscored", metavar="[CHANNEL:]LABEL", action="append", help=text)
-    text = "default: whatever any of the label files holds"
+    text = "what the scorer watched for (default: whatever any of the label files holds)"
     add("--looked-for", metavar="[AGENT,TARGET,]ACTION", nargs="+", action="extend", help=text)
 
     add = parser.add_argument_group("names").add_argument
     for kind in _KINDS:
-        add(f"--rename-{kind}", metavar="OLD=NEW,...", type=_renamings, action="extend")
-        add(f"--drop-{kind}", metavar="a,b", type=names, action="extend")
+        text = f"give {kind} other names"
+        add(f"--rename-{kind}", metavar="OLD=NEW,...", type=_renamings, action="extend", help=text)
+        add(f"--drop-{kind}", **NAMES, help=f"leave these {kind} out")

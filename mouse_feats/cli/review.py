@@ -8,7 +8,7 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/03_review.ipynb #3bbbf890
 from argparse import Namespace
 
-from .options import Commands, add_command, given, names
+from .options import Commands, add_command, add_flag, given
 
 # %% ../../nbs/13_cli/03_review.ipynb #87115711
 def _report(args: Namespace) -> None:
@@ -32,9 +32,10 @@ def _clips(args: Namespace) -> None:
 # %% ../../nbs/13_cli/03_review.ipynb #396eb5a3
 def _add_report(commands: Commands) -> None:
     example = "report demo/data demo/bouts.csv --out demo/report.html --compare condition"
-    add = add_command(commands, "report", _report, example, split="test").add_argument
+    parser = add_command(commands, "report", _report, example, "actions", split="test")
+    add = parser.add_argument
     add("dataset", metavar="DATASET", help="the videos that the bouts are in")
-    add("bouts", metavar="BOUTS.csv", help="the file that predict wrote, or any bouts file")
+    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
     text = "the page to write; its tables go into REPORT_tables, beside it"
     add("--out", metavar="REPORT.html", required=True, help=text)
     text = "group animals by this column of the dataset; sex stands for mouse1_sex, mouse2_sex..."
@@ -42,10 +43,8 @@ def _add_report(commands: Commands) -> None:
     text = "the group to compare the others with (default: control or the like, else the first)"
     add("--reference", metavar="GROUP", help=text)
     text = "the length of a time bin (default: a round one that gives up to ten)"
-    add("--bin-seconds", metavar="S", type=float, help=text)
-    add("--actions", metavar="a,b", type=names, help="default: all")
-    text = "actions with no agent, in videos that list no behaviours"
-    add("--undirected", metavar="a,b", type=names, help=text)
+    add("--bin-seconds", metavar="SECONDS", type=float, help=text)
+    add_flag(parser, "undirected", metavar="a,b")
     add("--run", metavar="RUN", help="the model (default: as predict noted beside the bouts)")
     add("--clips", metavar="DIR", help="clips to link (default: clips, beside the page or bouts)")
 
@@ -53,17 +52,16 @@ def _add_report(commands: Commands) -> None:
 def add_commands(commands: Commands) -> None:
     _add_report(commands)
     example = "clips demo/data demo/bouts.csv --out doubtful --actions chase --choose least"
-    parser = add_command(commands, "clips", _clips, example, "seed overwrite", split="test")
+    parser = add_command(commands, "clips", _clips, example, "actions seed overwrite", split="test")
     add = parser.add_argument
     text = "the dataset that the bouts are in; or a video file or a folder of them, by video_name"
     add("dataset", metavar="DATASET|VIDEOS", help=text)
-    add("bouts", metavar="BOUTS.csv", help="what predict or similar search wrote, or any bouts")
+    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
     add("--out", metavar="DIR", required=True, help="the folder to write the clips into")
-    add("--actions", metavar="a,b", type=names, help="default: all in the bouts file")
     text = "by confidence, or at random (default: most, or random if there is no confidence)"
     add("--choose", choices=["most", "least", "random"], help=text)
     text = "time to show before and after a bout (default: 1)"
-    add("--pad-seconds", metavar="S", type=float, help=text)
+    add("--pad-seconds", metavar="SECONDS", type=float, help=text)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--count", metavar="N", type=int, help="clips for each action (default: 5)")
     add("--all", action="store_true", help="a clip for every bout")

@@ -8,7 +8,7 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/07_scoring.ipynb #041f3795
 from argparse import Namespace
 
-from .options import Commands, add_command, given, names, show
+from .options import Commands, add_command, add_flag, given, show
 
 # %% ../../nbs/13_cli/07_scoring.ipynb #b9b56986
 def _score(args: Namespace) -> None:
@@ -36,18 +36,16 @@ def _agree(args: Namespace) -> None:
 # %% ../../nbs/13_cli/07_scoring.ipynb #58d20fde
 def add_commands(commands: Commands) -> None:
     example = "score demo/data demo/bouts.csv"
-    add = add_command(commands, "score", _score, example, "json", split="test").add_argument
+    add = add_command(commands, "score", _score, example, "actions json", split="test").add_argument
     add("dataset", metavar="DATASET", help="the videos, with their labels")
-    add("bouts", metavar="BOUTS.csv", help="the file that predict wrote")
+    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
     add("--kaggle", action="store_true", help="use the MABe competition's metric")
-    add("--actions", metavar="a,b", type=names, help="default: all that are labelled")
     add("--include-trained", action="store_true", help="also score videos that were trained on")
 
     example = "agree scores.csv --fps 25 --rater-column rater"
-    add = add_command(commands, "agree", _agree, example, "json").add_argument
+    parser = add_command(commands, "agree", _agree, example, "actions undirected json")
+    add = parser.add_argument
     add("labels", metavar="LABELS", nargs="+", help="a label file or a folder for each rater")
-    add("--fps", metavar="F", type=float, required=True, help="the frame rate of the videos")
-    add("--rater-column", metavar="C", help="the column that says who scored, in a shared table")
-    add("--video-column", metavar="C", help="the column that says which video")
-    add("--actions", metavar="a,b", type=names, help="default: all that two raters have")
-    add("--undirected", metavar="a,b|all", type=names, help="actions that match in either order")
+    add_flag(parser, "fps", required=True)
+    add("--rater-column", metavar="COLUMN", help="says who scored, in a shared table")
+    add("--video-column", metavar="COLUMN", help="says which video a row is of")

@@ -8,19 +8,22 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/08_seek.ipynb #be14e698
 from argparse import ArgumentTypeError, Namespace
 
-from .options import Commands, add_command, given
+from mouse_feats.cli.options import (
+    Commands,
+    add_command,
+    add_family,
+    add_trainer,
+    given,
+    run_trainer,
+)
 
 # %% ../../nbs/13_cli/08_seek.ipynb #1e2219a4
 def _train(args: Namespace) -> None:
     "Learn to follow an animal, from simulated scenes and a dataset's videos."
     from mouse_feats.seeker.train import train_seeker
-    from mouse_feats.training.distributed import process_group
 
-    with process_group(args.device) as group:
-        flags = given(args, "config split resume overwrite device steps seed")
-        train_seeker(args.dataset, args.out, **flags)
-    if not group.rank:
-        print(f"The seeker is trained. Give {args.out} to `seek track`.")
+    done = f"The seeker is trained. Give {args.out} to `seek track`."
+    run_trainer(args, train_seeker, describe=lambda _: done)
 
 
 def _track(args: Namespace) -> None:
@@ -44,25 +47,20 @@ def _point(text: str) -> tuple[float, float]:
 
 
 def add_commands(commands: Commands) -> None:
-    seek = commands.add_parser("seek", help="Follow one animal under others and into shelters.")
-    parts = seek.add_subparsers(metavar="STEP", required=True)
+    parts = add_family(commands, "seek", "Follow one animal under others and into shelters.")
 
-    flags = "steps seed config device resume overwrite"
-    add = add_command(
-        parts, "train", _train, "seek train --out seeker", flags, "train"
-    ).add_argument
-    add("dataset", metavar="DATASET", nargs="?", help="one with videos, to learn from as well")
-    add("--out", metavar="RUN", required=True, help="the folder to write the model into")
+    add = add_trainer(parts, "train", _train, "seek train --out seeker").add_argument
+    add("dataset", metavar="DATASET", nargs="?", help="a filmed dataset, to learn from as well")
 
     example = "seek track seeker cage.mp4 --frame 0 --point 320,240 --out followed"
     parser = add_command(parts, "track", _track, example, "animals device overwrite")
     add = parser.add_argument
     add("run", metavar="RUN", help="the folder that seek train wrote")
     add("video", metavar="VIDEO", help="a video file")
-    add("--frame", metavar="N", type=int, required=True, help="one with the animal in plain sight")
+    add("--frame", metavar="N", type=int, required=True, help="a frame that shows the animal")
     either = parser.add_mutually_exclusive_group(required=True).add_argument
     either("--mask", metavar="PNG", help="that frame's animal in white, on black")
     either("--point", metavar="X,Y", type=_point, help="its middle, in pixels from the top left")
     add("--out", metavar="DIR", required=True, help="the folder for the tables and the overlay")
-    add("--width", metavar="PX", type=float, help="from flank to flank (default: as measured)")
+    add("--width", metavar="PX", type=float, help="across the animal (default: as measured)")
     add("--tracks", metavar="POSE", help="this video's pose file, to look for identity swaps in")

@@ -8,19 +8,22 @@ __all__ = ['add_commands']
 # %% ../../nbs/13_cli/08_similar.ipynb #80f2b871
 from argparse import Namespace
 
-from .options import Commands, add_command, given
+from mouse_feats.cli.options import (
+    Commands,
+    add_command,
+    add_family,
+    add_trainer,
+    given,
+    run_trainer,
+)
 
 # %% ../../nbs/13_cli/08_similar.ipynb #5eb71620
 def _train(args: Namespace) -> None:
     "Learn which moments are alike, with no labels."
     from mouse_feats.similarity.train import train_similar
-    from mouse_feats.training.distributed import process_group
 
-    with process_group(args.device) as group:
-        flags = given(args, "config source split fps init resume overwrite device steps seed alone")
-        run = train_similar(args.videos, args.out, **flags)
-    if not group.rank:
-        print(f"{run} Give {args.out} to `similar index`.")
+    then = f"Give {args.out} to `similar index`."
+    run_trainer(args, train_similar, "source fps init alone", lambda run: f"{run} {then}")
 
 
 def _index(args: Namespace) -> None:
@@ -28,7 +31,7 @@ def _index(args: Namespace) -> None:
     from mouse_feats.similarity.index import index_similar
 
     held = index_similar(
-        args.run, args.videos, args.out, **given(args, "split fps overwrite device")
+        args.run, args.dataset, args.out, **given(args, "split fps overwrite device")
     )
     minutes = (held["n_frames"] / held["fps"]).sum() / 60
     print(f"{args.out} holds {len(held)} video{'s' * (len(held) != 1)}, {minutes:,.1f} minutes.")
@@ -48,41 +51,33 @@ def _search(args: Namespace) -> None:
 
 
 def add_commands(commands: Commands) -> None:
-    similar = commands.add_parser("similar", help="Find more moments like one, with no labels.")
-    parts = similar.add_subparsers(metavar="STEP", required=True)
-    videos = "a dataset; or video files, HDF5 files of features, or their folders"
-    fps = "the rows a second of HDF5 features"
+    parts = add_family(commands, "similar", "Find more moments like one, with no labels.")
+    videos = "a dataset; or video files, HDF5 files of features (with --fps), or their folders"
 
-    example, flags = (
-        "similar train demo/data --out alike",
-        "steps seed config device resume overwrite",
-    )
-    add = add_command(parts, "train", _train, example, flags, split="train").add_argument
-    add("videos", metavar="DATASET|VIDEOS", nargs="+", help=videos)
-    add("--out", metavar="RUN", required=True, help="the folder to write the model into")
-    add("--source", choices=["pose", "video", "features"], help="default: a dataset's pose")
-    add("--init", metavar="RUN", help="for pose: start from a run of pretrain")
+    example = "similar train demo/data --out alike"
+    add = add_trainer(parts, "train", _train, example, "init fps").add_argument
+    add("dataset", metavar="DATASET|VIDEOS", nargs="+", help=videos)
+    text = "what to compare (default: of a dataset, its pose)"
+    add("--source", choices=["pose", "video", "features"], help=text)
     add("--alone", action="store_true", default=None, help="for pose: each animal by itself too")
-    add("--fps", metavar="F", type=float, help=fps)
 
     example = "similar index alike demo/data --out index.h5"
     add = add_command(
-        parts, "index", _index, example, "device overwrite", split="test"
+        parts, "index", _index, example, "fps device overwrite", split="test"
     ).add_argument
     add("run", metavar="RUN", help="the folder that similar train wrote")
-    add("videos", metavar="DATASET|VIDEOS", nargs="+", help=videos)
+    add("dataset", metavar="DATASET|VIDEOS", nargs="+", help=videos)
     add("--out", metavar="INDEX", required=True, help="the HDF5 file to make or add to")
-    add("--fps", metavar="F", type=float, help=fps)
 
     example = "similar search index.h5 --video 111 --start 10 --end 12 --out hits.csv"
     add = add_command(parts, "search", _search, example).add_argument
     add("index", metavar="INDEX", help="the file that similar index wrote")
     add("--video", metavar="V", required=True, help="the query's video: its id, name or path")
-    add("--start", metavar="S", type=float, required=True, help="the query's start, in seconds")
-    add("--end", metavar="S", type=float, required=True, help="its end, in seconds")
+    add("--start", metavar="SECONDS", type=float, required=True, help="where the query starts")
+    add("--end", metavar="SECONDS", type=float, required=True, help="where it ends")
     add("--agent", metavar="A", help="such as mouse1; needed with over two animals, or --alone")
     add("--target", metavar="T", help="such as mouse2, or self")
     add("--top", metavar="N", type=int, help="how many hits (default: 10)")
     add("--other-videos", action="store_true", help="leave out the query's whole video")
     add("--context", metavar="W", type=float, help="0 to 1: the weight of the time around a moment")
-    add("--out", metavar="HITS.csv", default="hits.csv", help="default: hits.csv")
+    add("--out", metavar="HITS.csv", default="hits.csv", help="the result (default: hits.csv)")
