@@ -1,6 +1,8 @@
 import json
+import pickle
 import warnings
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mouse_feats as mf
 from mouse_feats.cli import main
 from mouse_feats.data import writer
-from mouse_feats.formats.pairing import find_partner, video_name
+from mouse_feats.formats import labels as label_files
+from mouse_feats.formats import pairing
+from mouse_feats.formats.pairing import _find_partner, video_name
 from mouse_feats.video.encode import write_video
 
 DLC = "DLC_resnet50_studyJan1shuffle1_5000"
@@ -59,7 +63,7 @@ def snapshot(folder):
 )  # fmt: skip
 def test_names_pair_on_a_whole_stem(name, partner):
     names = ["1", "10", "m1", "m1_day2", "cage_a_pose"]
-    place = find_partner(name, names, name)
+    place = _find_partner(name, names, name)
     assert (None if place is None else names[place]) == partner
 
 
@@ -307,10 +311,48 @@ def test_predict_reads_pose_files_as_training_did(tmp_path):
         ("a_DLC_bDLC_newnet_xshuffle2_1.h5", "a_DLC_b"),
         ("C:\\films\\m1.mp4.predictions.analysis.h5", "m1"),
         ("m1_pose_est_v5.h5", "m1"),
+        ("m1_superanimal_topviewmouse_hrnet_w32_fasterrcnn_resnet50_fpn_v2.h5", "m1"),
+        ("labels.v001.012_cage_2.analysis.h5", "cage_2"),
+        ("m1.mp4.predictions.000_m1.analysis.csv", "m1"),
+        ("dose_0.250_m1.mp4.predictions.analysis.h5", "dose_0.250_m1"),
+        ("dose_0.250_m1.csv", "dose_0.250_m1"),
+        ("m1.boris.gz", "m1"),
     ],
 )
 def test_a_trackers_suffix_is_seen_through(file, name):
     assert video_name(file) == name
+
+
+def test_deeplabcuts_by_products_are_passed_over(tmp_path):
+    tracked = pose(tmp_path, "m1")
+    with h5py.File(tmp_path / f"{tracked.stem}_skeleton.h5", "w") as file:
+        file["df/table"] = np.zeros(3, [("index", "i8"), ("values_block_0", "f8", (1,))])
+        bones = pickle.dumps([("snout_tailbase", "length")], 0)
+        file["df/table"].attrs["values_block_0_kind"] = np.bytes_(bones)
+    (drawn := tmp_path / f"{tracked.stem}_p60_labeled.mp4").touch()
+    (alone,) = pairing.pair_files(tmp_path, (), tmp_path, None, [])
+    assert (alone.pose, alone.video) == (tracked, drawn)
+    (tmp_path / "m1.avi").touch()
+    (beside,) = pairing.pair_files(tmp_path, (), tmp_path, None, notes := [])
+    assert beside.video == tmp_path / "m1.avi"
+    assert any(drawn.name in note for note in notes)
+
+
+@pytest.mark.filterwarnings("ignore:No pose file")
+def test_a_label_file_is_read_once(tmp_path, monkeypatch):
+    files, read = [pose(tmp_path, name) for name in ("m1", "m2")], []
+    rows = ["m1,a,sniff,0,1", "m2,a,sniff,1,2", "m3,a,chase,0,1"]
+    (scored := tmp_path / "all.csv").write_text(
+        "\n".join(["video,subject,behavior,start_s,stop_s", *rows])
+    )
+    (pairs := tmp_path / "pairs.csv").write_text(
+        f"pose,labels,observation\n{files[0].name},all.csv,m1\n"
+    )
+    whole = label_files.read_by_rater
+    monkeypatch.setattr(label_files, "read_by_rater", lambda p: read.append(p) or whole(p))
+    videos = run(tmp_path, files, labels=scored, pairs=pairs)
+    assert read == [scored]
+    assert {behavior.action for video in videos for behavior in video.labeled} == {"sniff"}
 
 
 def test_labels_never_fall_to_the_next_best_video(tmp_path):

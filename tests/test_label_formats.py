@@ -1,6 +1,7 @@
 """Label files in and out: real samples, each format's rules, round trips and damaged files."""
 
 import csv
+import gzip
 import json
 import random
 import tempfile
@@ -20,6 +21,7 @@ from mouse_feats.data.dataset import Dataset, load_dataset
 from mouse_feats.formats.exporter import export_bouts
 from mouse_feats.formats.importer import import_files
 from mouse_feats.formats.labels import label_format, read_observations
+from mouse_feats.formats.pairing import pair_files
 
 SAMPLES = {
     "boris/e3v813a-20210610T122332-122642_reencode.csv": "boris-tabular",
@@ -103,6 +105,34 @@ def test_two_mice_tabular_export(samples):
     assert bouts_of(seen, 30) == [["adult", None, "interact", *pair] for pair in pairs]
     assert (seen.name, seen.fps, seen.duration, seen.events["row"][0]) == ("DLC3", 30, 190, 17)
     assert [Path(file).stem for file in seen.media] == [path.stem]
+
+
+def test_a_compressed_project(tmp_path, monkeypatch):
+    packed = gzip.compress(project([[1, "a", "chase", "b"], [2, "a", "chase", "b"]]).encode())
+    (path := tmp_path / "day.boris.gz").write_bytes(packed)
+    assert label_format(path) == "boris-project"
+    assert bouts_of(*read_observations(path)) == [["a", "b", "chase", 25, 50]]
+    (tmp_path / "a.csv").write_text("frame,bodypart,x,y\n99,nose,1,2\n")
+    assert pair_files(tmp_path, tmp_path, (), None, [])[0].labels.source == path
+    with monkeypatch.context() as patch:
+        patch.setattr("mouse_feats.formats.labels._MAX_LABEL_BYTES", len(packed) + 1)
+        with pytest.raises(DataError, match="may have"):
+            read_observations(path)
+    for damaged in (packed[:-20], packed[:30] + bytes(9) + packed[39:]):
+        path.write_bytes(damaged)
+        with pytest.raises(DataError, match=r"day\.boris\.gz is not a whole"):
+            read_observations(path)
+
+
+def test_times_that_count_from_the_videos_creation_date(tmp_path):
+    made = 1_717_243_200
+    events = [[made + 10 + t, "a", "chase", "b"] for t in (1.02, 2)]
+    facts = {"media_creation_date_as_offset": True, "time offset": 10}
+    info = {"media_creation_time": {"a.mp4": made}}
+    (seen,) = read(tmp_path, project(events, media_info=info, **facts))
+    assert (times(seen), bouts_of(seen)) == ([[1.02, 2]], [["a", "b", "chase", 26, 50]])
+    (undated,) = read(tmp_path, project(events, **facts))
+    assert "creation date" in undated.problem
 
 
 def test_project_with_interleaved_states(samples):

@@ -351,6 +351,27 @@ def test_slp_corrections_win_and_untracked_instances_are_kept(tmp_path):
     assert_array_equal(np.sort(points(read_pose(path, animals=2)), 1), np.sort(TRUTH, 1))
 
 
+@pytest.mark.parametrize("place", [0, 2])
+def test_corrections_win_in_the_csv_that_sleap_io_writes(tmp_path, place):
+    sio, labels = sleap_labels()
+    fixed = sio.Instance.from_numpy(np.full((2, 2), 7.0), labels.skeleton, track=labels.tracks[0])
+    labels[0].instances.insert(place, fixed)
+    labels[0].instances = [one for one in labels[0].instances if one.track is fixed.track]
+    sio.save_csv(labels, path := tmp_path / "a.csv", format="sleap")
+    assert_array_equal(read_pose(path).tracks.xy[1], [[[7, 7]] * 2, [[np.nan] * 2] * 2])
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_tracks_that_sleap_io_makes_up_are_reported(tmp_path, tracked):
+    sio, labels = sleap_labels(tracked=tracked)
+    for k, track in enumerate(labels.tracks):
+        track.name = f"track_{k}"
+        for frame in labels:
+            frame.instances[k].tracking_score = 0.9
+    sio.save_analysis_h5(labels, tmp_path / "a.h5")
+    assert any("never tracked" in note for note in read_pose(tmp_path / "a.h5").notes) != tracked
+
+
 def test_slp_opens_no_video(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         (tmp_path / "film.mp4").touch()

@@ -29,7 +29,6 @@ from ..data.tables import read_table, require_columns, to_seconds
 from ..data.tracks import Tracks
 from ..data.video import Video, check_name
 from ..data.writer import Recording, write_dataset
-from .labels import read_observations
 from .options import ImportConfig, among, fold, refuse_unknown, renamed
 from .pairing import Pairing, Paths, pair_files, video_name
 from .pose import Pose, read_pose
@@ -358,13 +357,8 @@ def import_files(
 
     used, unused = union_of(entry.scoring for entry in entries if entry.scoring)
     # Events that were dropped, or are of another video, must not become an all-zero action.
-    sources = {one.labels.source for one in pairings if one.labels} if unused else set()
-    events = {
-        a for path in sources for one in read_observations(path) for a in one.events["action"]
-    }
-    unused = [
-        a for a in unused if not among(a, (renamed(e, config.rename_actions) for e in events))
-    ]
+    happened = {renamed(a, config.rename_actions) for one in pairings for a in one.file_actions}
+    unused = [action for action in unused if not among(action, happened)]
     for entry in entries:
         entry.row["lab_id"] = config.lab
         if entry.scoring is not None:

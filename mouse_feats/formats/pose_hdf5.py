@@ -147,6 +147,21 @@ def _labelled_images(path: Path) -> NoReturn:
     raise DataError(f"{path} has no frame numbers. Give a video's tracks, not labelled images.")
 
 # %% ../../nbs/07_formats/02_pose_hdf5.ipynb #4cef7e15
+_MADE_UP = (
+    "The tracks have no tracking scores. If the animals were never tracked, SLEAP numbered them "
+    "anew in each frame: track them, or import the .slp file."
+)
+
+
+def _made_up(file: Any, names: list[str], size: int) -> bool:
+    "Whether the tracks look like those that sleap-io invents for untracked animals."
+    numbered = len(names) > 1 and names == [f"track_{k}" for k in range(len(names))]
+    if not (numbered and "sleap_io_version" in file.attrs):
+        return False
+    scores = _get(file, "tracking_scores")
+    return scores is not None and scores.size == size and not np.nan_to_num(scores[()]).any()
+
+
 def _analysis(file: Any, path: Path) -> Detections:
     def axes(data: Any, usual: list[str], wanted: list[str]) -> list[int]:
         stored = json.loads(data.attrs["dims"]) if "dims" in data.attrs else usual
@@ -175,7 +190,10 @@ def _analysis(file: Any, path: Path) -> Detections:
     frame, track, xy, sure = map(np.concatenate, zip(*pieces, strict=True))
     video = "".join(_names(file, "video_path")[:1]) or None
     scored = None if np.isnan(sure).all() else sure
-    return Detections(frame, track, xy, scored, names, parts, n_frames=n_frames, video=video)
+    notes = (_MADE_UP,) if _made_up(file, names, count * n_frames) else ()
+    return Detections(
+        frame, track, xy, scored, names, parts, n_frames=n_frames, video=video, notes=notes
+    )
 
 # %% ../../nbs/07_formats/02_pose_hdf5.ipynb #eff516a0
 def _slp(file: Any, path: Path) -> Detections:

@@ -273,6 +273,11 @@ def _sleap(path: Path, header: _Header) -> Detections:
     table, frame, track, names = _rows(path, header, places + scores)
     xy = _floats(table, places).reshape(len(frame), -1, 2)
     sure = _floats(table, scores) if len(scores) == len(parts) else None
+    if sure is not None:  # a person's correction has no scores, and its prediction may be there too
+        cells, tracked = frame * (len(names) + 1) + track, track >= 0
+        own = tracked & np.isnan(sure).all(1) & ~np.isnan(xy).all((1, 2))
+        if not (kept := own | ~np.isin(cells, cells[own])).all():
+            frame, track, xy, sure = frame[kept], track[kept], xy[kept], sure[kept]
     return Detections(frame, track, xy, sure, names, parts)
 
 
