@@ -3,7 +3,7 @@ PIP := .venv/bin/python -m pip install --quiet --constraint requirements.lock
 TRITON := 3.9.0
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-all lock
+.PHONY: demo test test-all docs lock
 
 demo: .venv/.run
 	.venv/bin/mouse-feats demo --out demo
@@ -13,6 +13,16 @@ test: .venv/.dev
 
 test-all: .venv/.heavy .venv/.triton-$(TRITON)
 	tools/check.sh --all
+
+# The site shows each notebook's source and stored outputs, and runs nothing. nbdev_docs is not
+# used, since it would write its own README.md, and install a missing Quarto with sudo.
+docs: .venv/.dev
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH: see https://quarto.org" >&2; exit 1; }
+	rm -rf _proc
+	nbdev_proc_nbs
+	quarto render _proc
+	rm -rf _docs
+	mv _proc/_docs _docs
 
 # Pin what .venv holds now. The build tag of torch is dropped, so each machine takes its own build.
 lock: .venv/.heavy
