@@ -85,6 +85,41 @@ def test_what_nobody_looked_for_gives_no_gradient(study, tmp_path):
     assert not pulled[..., 1].any()
 
 
+def test_labelling_a_batch_fetches_nothing_from_its_device(tmp_path):
+    videos = mf.write_dataset(tmp_path, [recording(1, seconds=5)])
+    config = mf.TrainConfig(actions=["chase"], features_config={"bodyparts": PARTS})
+    windows = windows_of(videos, config)
+
+    def elsewhere(*query):  # a meta tensor has no values, and raises if any is asked for
+        return {name: value.to("meta") for name, value in windows(*query).items()}
+
+    elsewhere.lookup = windows.lookup
+    labels = LabelledWindows(elsewhere, Timeline(read_labels(videos), ["chase"]), config)[0][
+        "labels"
+    ]
+    assert (labels.device.type, labels.shape) == ("meta", (16, 256, 1))
+
+
+def test_training_reads_sound_tracks_once_and_lists_all_that_are_not(tmp_path, monkeypatch):
+    videos = mf.write_dataset(tmp_path, [recording(k, seconds=30) for k in (1, 2, 3)])
+    read, points = [], Video.points
+    monkeypatch.setattr(Video, "points", lambda video: read.append(video.video_id) or points(video))
+    for start in (mf.train, mf.pretrain):
+        read.clear()
+        start(tmp_path, tmp_path / start.__name__, steps=1, **SMALL)
+        assert sorted(read) == [1, 2, 3]
+
+    late = pd.read_parquet(videos[0].annotation_path).assign(stop_frame=9000)
+    late.to_parquet(videos[0].annotation_path)
+    with pytest.raises(mf.DataError, match=r"(?s)1 error.*Labels run to frame 9,000"):
+        mf.train(tmp_path, tmp_path / "late", steps=1, **SMALL)
+    for video in videos[1:]:
+        video.tracking_path.write_bytes(b"cut short")
+    for start in (mf.train, mf.pretrain):
+        with pytest.raises(mf.DataError, match="3 error"):
+            start(tmp_path, tmp_path / "broken", steps=1, **SMALL)
+
+
 @pytest.mark.parametrize("parts", [PARTS, ["nose"]])
 @pytest.mark.parametrize("camera", [(1, 900 - 50j), (np.exp(2j), 0), (3.7, 0), (0.2j, 40)])
 def test_features_do_not_depend_on_the_camera(tmp_path, camera, parts):
@@ -113,7 +148,8 @@ def test_the_timeline_equals_labels_painted_frame_by_frame(first, second, start,
     for k, own in enumerate((first, second)):
         for frame in range(start, start + length):
             painted[k, frame, k] = any(a <= frame < b for a, b in own)
-    assert (timeline.at(np.arange(2), np.tile(np.arange(45.0), (2, 1))) == painted).all()
+    states = timeline.at(torch.arange(2), torch.arange(45.0).repeat(2, 1))
+    assert (states.numpy() == painted).all()
     assert timeline.seconds().tolist() == ((painted == 1).sum((0, 1)) / 2).tolist()
 
 

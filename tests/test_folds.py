@@ -244,6 +244,19 @@ def test_pretraining_reads_no_label_and_cannot_predict(study, tmp_path):
         mf.train(study, tmp_path / "d", init=tmp_path / "a", model={"width": 8})
 
 
+def test_a_size_that_was_given_counts_even_if_it_is_the_default(study, tmp_path):
+    (toml := tmp_path / "wide.toml").write_text("[model]\nwidth = 64\n")
+    wide, changed = {"model": {"width": 64}}, mf.TrainConfig()
+    changed.model.width = 64
+    for given in (wide, *({"config": c} for c in (wide, toml, mf.TrainConfig(**wide), changed))):
+        with pytest.raises(mf.DataError, match=r"model\.width of 24, not 64"):
+            mf.train(study, tmp_path / "a", init=study / "run", **given)
+    toml.write_text("steps = 1\n[model]\ndepth = 5\nmembers = 1\n")
+    run = mf.train(study, tmp_path / "a", toml, split="test", init=study / "run", progress=False)
+    assert (run.config.model.width, run.config.model.depth) == (24, 5)
+    assert run.config == mf.load_run(tmp_path / "a").config
+
+
 def test_another_labs_run_is_a_head_start(study, tmp_path):
     lab = {"lab_id": "B", "fps": 12, "bodyparts": ["tail_base", "neck", "nose", "ear_left"]}
     actions = [*CHASES, "mouse1,self,rear"]

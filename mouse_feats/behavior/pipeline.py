@@ -60,10 +60,11 @@ class LabelledWindows(Sequence[dict[str, Any]]):
         self.windows.lookup.generator.manual_seed(int(rng.integers(2**63)))
         batch = self.windows(torch.tensor(timeline.pairs[pair]), torch.tensor(frames), True)
 
-        times = batch["frame_times"].cpu().numpy()
-        labels = timeline.at(pair, times)
-        labels[:, 1:][times[:, 1:] == times[:, :-1]] = UNKNOWN  # held beyond an end of the video
-        return batch | {"labels": torch.from_numpy(labels)}
+        times = batch["frame_times"]
+        labels = timeline.at(torch.from_numpy(pair), times)
+        held = times[:, 1:] == times[:, :-1]  # beyond an end of the video
+        labels[:, 1:].masked_fill_(held[..., None], UNKNOWN)
+        return batch | {"labels": labels}
 
     def share(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value[self.rows] for name, value in batch.items()} | {"source_name": "pose"}

@@ -18,11 +18,10 @@ from .config import TrainConfig
 from .labels import UNKNOWN, Timeline, VideoLabels
 from .network import BehaviorNetwork
 from .pipeline import LabelledWindows
-from .preparation import data_identity, load_windows
+from .preparation import data_identity, listing_errors, load_windows
 from .run import Learnt, Run
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
-from ..data.audit import refuse_errors
 from ..data.bouts import Behavior
 from ..data.dataset import Dataset, open_split
 from ..training.distributed import on_rank_zero
@@ -107,8 +106,8 @@ def pretrain(
     with open_job(out, batch_size=config.batch_size, **how) as job:
         group, progress = job.group, progress and not job.group.rank
         dataset = open_split(videos, split, usual="train")
-        on_rank_zero(lambda: refuse_errors(dataset))
-        windows, labels = load_windows(dataset, config, group.device, cache, progress), []
+        with listing_errors(dataset):
+            windows, labels = load_windows(dataset, config, group.device, cache, progress), []
         for video in dataset:
             pairs = itertools.product(windows.bodies[video.video_id].mice, repeat=2)
             whole = ((0, windows.lookup.n_frames(video.video_id)),)

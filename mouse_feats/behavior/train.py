@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/04_behavior/12_train.ipynb #d29a228c
 import json
+import os
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,6 @@ from .tuning import Tally, Tuning
 from .validation import Validator
 from ..core.errors import DataWarning, listed
 from ..core.files import PathLike
-from ..data.audit import refuse_errors
 from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
 from ..lookup.pairs import PairWindows
@@ -191,13 +191,14 @@ def train(
     and memory-mapped, as by `FeaturesLookup`. `resume` continues from the checkpoints in `out`, if
     there are any. Under torchrun or srun, the processes share each batch and write one run.
     """
-    config = TrainConfig.resolve(config, **settings)
+    given = TrainConfig.from_toml(config) if isinstance(config, str | os.PathLike) else config
+    # As a shallow dict, whose parts remember which of their settings were given.
+    config = TrainConfig.resolve(dict(given or {}), **settings)
     start = None if init is None else Start(init, config)
     how: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
     with open_job(out, batch_size=config.batch_size, folds=config.folds > 1, **how) as job:
         progress = progress and not job.group.rank
         dataset = open_split(videos, split, usual="train")
-        on_rank_zero(lambda: refuse_errors(dataset))
         labels, windows = load_labelled(dataset, config, job.group.device, cache, progress)
         tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
         ids = [one.video.video_id for one in labels]

@@ -51,7 +51,7 @@ def _words(vocabularies: Vocabularies, column: str) -> list[str]:
 
 
 class Start:
-    "A `run` to start from. The size and windows that `config` leaves at their defaults become its."
+    "A `run` to start from. The size and windows that `config` does not set become its."
 
     def __init__(self, run: Run | PathLike, config: TrainConfig) -> None:
         self.name, self.run = ("The run", run) if isinstance(run, Run) else (run, load_run(run))
@@ -59,11 +59,9 @@ class Start:
             "model": ("width", "depth"),
             "features_config": ("window_len_seconds", "frames_in_window"),
         }.items():
-            ours, theirs, usual = (
-                getattr(c, part) for c in (config, self.run.config, TrainConfig())
-            )
+            ours, theirs = getattr(config, part), getattr(self.run.config, part)
             for name in names:
-                if getattr(ours, name) == getattr(usual, name):
+                if name not in ours.model_fields_set:
                     setattr(ours, name, getattr(theirs, name))
         if config.model.width != (width := self.run.config.model.width):
             raise DataError(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
@@ -97,8 +98,10 @@ class Validator:
             [self.network], self.config, self.windows, video, asked, video.undirected
         )
         for behavior, seen in found.items():
-            times = np.arange(seen.shape[1], dtype=np.float64) * (video.fps / self.network.hz)
-            states = timeline.at(np.array([pairs.index([*behavior[:2]])]), times[None])[0]
+            times = torch.arange(seen.shape[1], dtype=torch.float64) * (video.fps / self.network.hz)
+            states = timeline.at(torch.tensor([pairs.index([*behavior[:2]])]), times[None])[
+                0
+            ].numpy()
             action = behavior.action
             self.tally.add(video.lab_id, action, seen, states[:, actions.index(action)])
         return found
