@@ -221,6 +221,15 @@ def test_a_planted_copy_is_found_at_its_frames(tmp_path, fps, seconds):
     assert hit.stop_frame - hit.start_frame == round(seconds * fps)
 
 
+def test_an_index_among_its_features_is_not_read_as_features(tmp_path):
+    feature_index(tmp_path, {1: drifting(50, 1)}).close()
+    (tmp_path / "old.h5.parts").mkdir()
+    (tmp_path / "old.h5.parts/left.h5").write_bytes((tmp_path / "i.h5").read_bytes())
+    save_features(tmp_path / "more.h5", {2: drifting(80, 2)})
+    held = mf.index_similar(feature_run(), tmp_path, tmp_path / "i.h5", fps=7.5, progress=False)
+    assert held[["video_id", "n_frames"]].to_numpy().tolist() == [[1, 50], [2, 80]]
+
+
 def test_the_shortlist_does_not_depend_on_its_pieces(tmp_path, monkeypatch):
     still = np.zeros((400, 2, 12), np.float32)
     still[..., 0] = 1  # every moment ties

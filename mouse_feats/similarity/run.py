@@ -9,6 +9,7 @@ __all__ = ['SimilarityRun', 'open_source']
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from .frames import FrameEncoder, VideoSource
 from .model import SimilarityModel
 from .pose import PoseEncoder, PoseSource
 from .sources import Encoder, Source, Stream, stamp_of
+from .store import is_index
 from ..training.runs import reading_run, write_run
 
 # %% ../../nbs/09_similarity/06_run.ipynb #ddabb5e4
@@ -108,7 +110,11 @@ def open_source(
         raise DataError("Files have no split. Leave it out, or give a dataset's folder.")
     else:
         wanted, word = (_HDF5, "HDF5") if kind == "features" or fps else (VIDEO_SUFFIXES, "video")
-        paths = list(gather_files(items, word, lambda path: path.suffix.lower() in wanted))
+
+        def fits(path: Path) -> bool:
+            return path.suffix.lower() in wanted and not (wanted is _HDF5 and is_index(path))
+
+        paths = list(gather_files(items, word, fits))
         own = [path.suffix.lower() in _HDF5 for path in paths]
         if any(own) != all(own):
             raise DataError(f"{paths[own.index(True)]} is among videos. Give one kind of file.")
