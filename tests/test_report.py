@@ -23,6 +23,7 @@ from mouse_feats.data.bouts import BOUT_COLUMNS
 from mouse_feats.data.simulate import simulate_dataset
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.review import measures
 from mouse_feats.review import report as reporting
 from mouse_feats.review import study as studying
 from mouse_feats.review.effects import effect_size
@@ -244,6 +245,19 @@ def test_intervals_hold_the_truth_about_95_times_in_100(shared):
             [e.difference_low < 1 < e.difference_high, e.hedges_g_low < 1 < e.hedges_g_high]
         )
     assert_allclose(np.mean(held, 0), 0.95, atol=0.035)
+
+
+def test_a_comparison_measures_no_animal_again(tmp_path, monkeypatch):
+    videos = dataset(tmp_path, *({"dose": k % 2} for k in range(4)))
+    bouts = table(*((k, ATTACK, 0, 10 * k) for k in range(1, 5)))
+    study = load_study(videos, bouts)
+    expected = {"units": unit_table(study, "dose"), "groups": compare_groups(study, "dose")}
+    calls, edges = [], measures._edges
+    monkeypatch.setattr(measures, "_edges", lambda *given: calls.append(given) or edges(*given))
+    made = report(videos, bouts, tmp_path / "report.html", compare="dose")
+    assert len(calls) == 2 * len(videos)  # over the trial, and in bins
+    for name, frame in expected.items():
+        pd.testing.assert_frame_equal(made.tables[name], frame)
 
 
 def page_data(page):

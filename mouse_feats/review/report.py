@@ -24,7 +24,7 @@ from ..data.dataset import Dataset
 from ..data.tables import write_table
 from .clips import read_clips
 from .errors import confusion_table, disagreement_table, uncertain_table
-from .groups import compare_groups, unit_table, with_groups
+from .groups import compare_units, pool_units, with_groups
 from .measures import animal_table, pair_table, video_table
 from .methods import methods_text
 from .page import REPORT_VERSION, Section, render_page
@@ -44,8 +44,8 @@ def _tables(
     tables = {"animals": animal_table(study), "bins": animal_table(study, bin_seconds)}
     if column is not None:
         tables = {name: with_groups(study, table, column) for name, table in tables.items()}
-        tables["groups"] = compare_groups(study, column, reference)
-        tables["units"] = unit_table(study, column)
+        units = pool_units(tables["animals"])
+        tables |= {"groups": compare_units(study, units, column, reference), "units": units}
     tables |= {"pairs": pair_table(study), "videos": video_table(study)}
     if study.scores is not None:
         tables |= {"scores": study.scores.table, "confusions": confusion_table(study)}
