@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -21,17 +22,18 @@ from mouse_feats import training
 from mouse_feats.behavior.labels import UNKNOWN
 from mouse_feats.behavior.pipeline import BehaviorPipeline
 from mouse_feats.cli import main
-from mouse_feats.core.errors import DataError
+from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.training.distributed import (
-    _address,
+    ProcessInfo,
+    _attempt,
     _own_device,
-    _place,
     init_distributed_mode,
     is_parallel,
     process_group,
     setup_for_distributed,
     unwrap,
 )
+from mouse_feats.training.launchers import find_place, meeting_address
 
 HOST = "127.0.0.1"
 TORCHRUN = dict(RANK="5", WORLD_SIZE="8", LOCAL_RANK="1", MASTER_ADDR=HOST, MASTER_PORT="2000")
@@ -72,6 +74,8 @@ def without(env, name):
         (BATCH | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"}, SINGLE),  # salloc
         (BATCH | {"SLURM_STEP_ID": "4294967290"}, SINGLE),
         (BATCH | {"SLURM_STEPID": "4294967290", "SLURM_STEP_NUM_TASKS": "8"}, SINGLE),
+        (BATCH | {"SLURM_STEP_ID": str(0xFFFFFFFB)}, SINGLE),  # slurm.h: the batch step
+        (BATCH | {"SLURM_STEP_ID": str(0xFFFFFFFC)}, SINGLE),  # and the extern step
         (TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN | TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN, ("slurm", 3, 8, 1)),
@@ -80,7 +84,7 @@ def without(env, name):
     ],
 )
 def test_the_launcher_is_recognised(env, place):
-    assert _place(env) == place
+    assert find_place(env) == place
 
 
 @pytest.mark.parametrize(("env", "name"), [(env, name) for env in (TORCHRUN, SRUN) for name in env])
@@ -89,7 +93,7 @@ def test_a_missing_or_bad_variable_is_named(env, name):
         if name == "MASTER_ADDR" and name in broken:
             continue  # only the resolver can judge a host's name
         with pytest.raises(DataError, match=rf"\b{name}\b"):
-            _address(broken, _place(broken)[0])
+            meeting_address(broken, find_place(broken)[0])
 
 
 @pytest.mark.parametrize(
@@ -99,7 +103,7 @@ def test_a_missing_or_bad_variable_is_named(env, name):
 def test_a_number_out_of_range_is_named(name, value):
     env = TORCHRUN | {name: value}
     with pytest.raises(DataError, match=f"^{name} is '{value}'"):
-        _address(env, _place(env)[0])
+        meeting_address(env, find_place(env)[0])
 
 
 @pytest.mark.parametrize(
@@ -113,13 +117,13 @@ def test_a_number_out_of_range_is_named(name, value):
     ],
 )
 def test_the_first_host_is_the_steps(nodes, first):
-    assert _address(SRUN | {"SLURM_STEP_NODELIST": nodes}, "slurm") == (first, 14321)
+    assert meeting_address(SRUN | {"SLURM_STEP_NODELIST": nodes}, "slurm") == (first, 14321)
 
 
 @given(st.integers(0, 2**32), st.integers(0, 1000))
 def test_neighbouring_jobs_and_steps_get_their_own_ports(job, step):
     ports = {
-        _address(SRUN | {"SLURM_JOB_ID": str(j), "SLURM_STEP_ID": str(s)}, "slurm")[1]
+        meeting_address(SRUN | {"SLURM_JOB_ID": str(j), "SLURM_STEP_ID": str(s)}, "slurm")[1]
         for j, s in [(job, step), (job + 1, step), (job, step + 1)]
     }
     assert len(ports) == 3
@@ -127,12 +131,12 @@ def test_neighbouring_jobs_and_steps_get_their_own_ports(job, step):
 
 
 def test_a_given_address_wins():
-    assert _address(SRUN | {"MASTER_ADDR": HOST, "MASTER_PORT": "77"}, "slurm") == (HOST, 77)
-    assert _address(TORCHRUN, "torchrun", "tcp://localhost:99") == ("localhost", 99)
-    assert _address(TORCHRUN, "torchrun", "env://") == (HOST, 2000)
+    assert meeting_address(SRUN | {"MASTER_ADDR": HOST, "MASTER_PORT": "77"}, "slurm") == (HOST, 77)
+    assert meeting_address(TORCHRUN, "torchrun", "tcp://localhost:99") == ("localhost", 99)
+    assert meeting_address(TORCHRUN, "torchrun", "env://") == (HOST, 2000)
     for url in ("localhost:99", "tcp://localhost", "tcp://localhost:x"):
         with pytest.raises(DataError, match="dist_url"):
-            _address(TORCHRUN, "torchrun", url)
+            meeting_address(TORCHRUN, "torchrun", url)
 
 
 def test_the_device_follows_the_local_rank(monkeypatch):
@@ -169,6 +173,20 @@ def test_a_peer_that_never_comes_is_given_up_on(monkeypatch):
     with pytest.raises(DataError, match="Rank 0 of 8 could not meet"):
         init_distributed_mode(device="cpu", timeout=0.3)
     assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_shell_of_a_wide_srun_is_told_why_it_waits(monkeypatch, recwarn, terminal):
+    shell = dict(SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_STEP_NUM_TASKS="8", SLURM_PTY_PORT="1")
+    for name, value in (SRUN | shell | dict(MASTER_ADDR=HOST, MASTER_PORT=free_port())).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(os, "isatty", lambda descriptor: terminal)
+    with pytest.raises(DataError, match="7 did not come"):
+        init_distributed_mode(device="cpu", timeout=0.3)
+    said = [str(warning.message) for warning in recwarn if warning.category is DataWarning]
+    assert ["SLURM_STEP_NUM_TASKS=1" in text for text in said] == [True] * terminal
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    assert init_distributed_mode(device="cpu").launcher == "single"
 
 
 def test_silence_does_not_stack(capsys):
@@ -358,3 +376,37 @@ with pytest.raises(RuntimeError, match="a bug"), process_group("cpu", timeout=12
 @pytest.mark.slow
 def test_ranks_share_results_errors_and_metrics_in_one_group_after_another(start):
     assert succeed(*srun(start, "-c", TOGETHER)) == ["rank  0\n" * 2, ""]
+
+
+FAILS_ONCE = """
+import os, pathlib, sys, time, torch
+from mouse_feats.training import process_group
+
+with process_group("cpu", timeout=120) as info:
+    mark = pathlib.Path(sys.argv[1], f"started{info.rank}")
+    first = not mark.exists()
+    mark.touch()
+    torch.distributed.barrier()
+    if first:
+        os._exit(1) if info.rank else time.sleep(300)
+    print("restart count", os.environ["TORCHELASTIC_RESTART_COUNT"])
+"""
+
+
+@pytest.mark.slow
+def test_nodes_meet_again_when_torchrun_restarts_them(start, tmp_path):
+    (tmp_path / "worker.py").write_text(FAILS_ONCE)
+    meet = [*LAUNCH, "--nnodes", 2, "--max-restarts", 1, "--rdzv-backend", "c10d"]
+    meet += ["--rdzv-endpoint", f"{HOST}:{free_port()}", "--rdzv-conf"]
+    nodes = [start(*meet, f"is_host={n}", tmp_path / "worker.py", tmp_path) for n in (1, 0)]
+    assert sorted(succeed(*nodes)) == ["restart count 0\n", "restart count 1\n"]
+
+
+def test_each_attempt_gets_a_name_of_its_own_whatever_the_dead_left():
+    store, names = dist.HashStore(), []
+    for size in (3, 2, 4):
+        ranks = [ProcessInfo(r, size, r, torch.device("cpu"), "torchrun") for r in range(size)]
+        with ThreadPoolExecutor(size) as pool:
+            names += set(pool.map(lambda info: _attempt(store, info, 60), ranks[::-1]))
+        store.add("asked", 1)  # a rank that died waiting for its answer
+    assert len(names) == len(set(names)) == 3

@@ -14,94 +14,22 @@ import itertools
 import math
 import os
 import re
+import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, SupportsFloat, TypeVar, cast
-from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from ..core.devices import get_rank, get_world_size, is_distributed, pick_device
-from ..core.errors import DataError, suggest
+from ..core.errors import DataError, DataWarning, suggest
+from .launchers import Launcher, env_number, find_place, meeting_address
 
 # %% ../../nbs/03_training/03_distributed.ipynb #03468630
-_Launcher = Literal["torchrun", "slurm", "single", "other"]
-_Environment = Mapping[str, str]
-_STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
-_INTERACTIVE = "4294967290"  # the step of salloc's shell: one process, with the whole job's counts
-
-
-def _variable(env: _Environment, *names: str) -> tuple[str, str]:
-    "The name and value of the first of `names` that is set."
-    for name in names:
-        if env.get(name):
-            return name, env[name]
-    raise DataError(
-        f"The environment of a distributed run is half set: it lacks {' or '.join(names)}. "
-        "Start with torchrun or srun, or unset their other variables to run one process."
-    )
-
-
-def _number(env: _Environment, *names: str, low: int = 0, high: float = math.inf) -> int:
-    name, text = _variable(env, *names)
-    if not (re.fullmatch(r"\s*[0-9]{1,18}\s*", text) and low <= int(text) <= high):
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise DataError(f"{name} is '{text}'. Set it to a whole number {span}.")
-    return int(text)
-
-
-def _place(env: _Environment) -> tuple[_Launcher, int, int, int]:
-    "The launcher, rank, world size and local rank."
-    in_step = any(map(env.get, _STEP))
-    launcher: _Launcher
-    # Batch scripts often export WORLD_SIZE and leave the ranks to srun.
-    if env.get("RANK") or env.get("LOCAL_RANK") or (env.get("WORLD_SIZE") and not in_step):
-        launcher, rank, local = "torchrun", "RANK", "LOCAL_RANK"
-        size = _number(env, "WORLD_SIZE", low=1)
-    elif _INTERACTIVE in map(env.get, _STEP[:2]):
-        return "single", 0, 1, 0
-    elif in_step or (env.get("SLURM_PROCID") or "0") != "0":
-        _variable(env, *_STEP)
-        launcher, rank, local = "slurm", "SLURM_PROCID", "SLURM_LOCALID"
-        if (size := _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", low=1)) == 1:
-            return "single", 0, 1, 0
-    else:
-        return "single", 0, 1, 0
-    return launcher, _number(env, rank, high=size - 1), size, _number(env, local, high=size - 1)
-
-
-def _first_host(env: _Environment) -> str:
-    name, nodes = _variable(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    host = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", nodes).split(",")[0].strip()
-    if not re.fullmatch(r"[\w.-]+", host):
-        raise DataError(f"{name} is '{nodes}', not a list like gpu[03-05,09]. Set MASTER_ADDR.")
-    return host
-
-
-def _address(env: _Environment, launcher: _Launcher, url: str | None = None) -> tuple[str, int]:
-    "The host and port at which the ranks meet."
-    if url and url != "env://":
-        with contextlib.suppress(ValueError):
-            parts = urlsplit(url)
-            if parts.scheme == "tcp" and parts.hostname and parts.port:
-                return parts.hostname, parts.port
-        raise DataError(f"dist_url is '{url}'. Use env://, tcp://HOST:PORT or file:///PATH.")
-    derive = launcher == "slurm"
-    if derive and not env.get("MASTER_ADDR"):
-        host = _first_host(env)
-    else:
-        host = _variable(env, "MASTER_ADDR")[1]
-    if not derive or env.get("MASTER_PORT"):
-        return host, _number(env, "MASTER_PORT", low=1, high=65535)
-    job = _number(env, "SLURM_JOB_ID", "SLURM_JOBID")
-    step = _number({"SLURM_STEPID": "0", **env}, "SLURM_STEP_ID", "SLURM_STEPID")
-    # Steps of one job can share a node. Linux hands out ports from 32768 up by itself.
-    return host, 10_000 + (job + 1009 * step) % 20_000
-
-# %% ../../nbs/03_training/03_distributed.ipynb #f62f5dce
 @dataclass(frozen=True)
 class ProcessInfo:
     "This process's place in a job. `launcher` is 'other' in a group that the caller made by hand."
@@ -110,10 +38,10 @@ class ProcessInfo:
     world_size: int
     local_rank: int
     device: torch.device
-    launcher: _Launcher
+    launcher: Launcher
 
 
-def _own_device(asked: str | torch.device | None, launcher: _Launcher, local: int) -> torch.device:
+def _own_device(asked: str | torch.device | None, launcher: Launcher, local: int) -> torch.device:
     cuda = asked is None or str(asked) == "cuda"
     if launcher in ("single", "other") or not (cuda and torch.cuda.is_available()):
         return pick_device(asked)
@@ -140,13 +68,45 @@ def _tcp_store(host: str, port: int, serve: bool, timeout: timedelta) -> Any:
     )
 
 
+def _attempt(store: Any, info: ProcessInfo, timeout: float) -> str:
+    "A name that the ranks now running share, and that no earlier ones used in `store`."
+    if info.rank:
+        name: str = store.get(f"answer/{store.add('asked', 1)}").decode()
+        store.add(f"{name}/told", 1)
+        return name
+    name, answered = f"attempt{store.add('attempts', 1)}", 0
+    deadline = time.monotonic() + timeout
+    while (missing := info.world_size - 1 - store.add(f"{name}/told", 0)) > 0:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{missing} did not come in {timeout:g} s")
+        asked = store.add("asked", 0)
+        for ticket in range(answered + 1, asked + 1):  # those of dead ranks go unread
+            store.set(f"answer/{ticket}", name)
+        answered = asked
+        time.sleep(0.02)
+    return name
+
+
+def _warn_of_a_terminal(info: ProcessInfo) -> None:
+    "`srun --pty` gives a terminal to task 0 alone, so what is typed there starts no other task."
+    typed = os.environ.get("SLURM_PTY_PORT") and os.isatty(0)  # an inner srun inherits the variable
+    if info.launcher == "slurm" and info.rank == 0 and typed:
+        warnings.warn(
+            f"Waiting for all {info.world_size} tasks of this srun. If this command was typed in "
+            "the shell of `srun --pty`, the others never come: stop it, and either start it with "
+            "torchrun or put SLURM_STEP_NUM_TASKS=1 before it.",
+            DataWarning,
+            stacklevel=3,
+        )
+
+
 _groups = itertools.count()
 
 
 def _join(info: ProcessInfo, url: str | None, timeout: float | None) -> None:
     env, name = os.environ, "MOUSE_FEATS_DIST_TIMEOUT"
     if timeout is None:
-        timeout = _number(env, name, low=1, high=10**7) if env.get(name) else 1800
+        timeout = env_number(env, name, low=1, high=10**7) if env.get(name) else 1800
     if not 0 < timeout <= 10**7:
         raise DataError(f"The timeout must be a positive, finite number of seconds, not {timeout}.")
     if not dist.is_available():
@@ -160,14 +120,14 @@ def _join(info: ProcessInfo, url: str | None, timeout: float | None) -> None:
         if url and url.startswith("file://"):
             options["init_method"] = url
         else:
-            host, port = _address(env, info.launcher, url)
+            host, port = meeting_address(env, info.launcher, url)
             url = f"{host}:{port}"
             agent = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun itself serves
             serve = info.rank == 0 and not (agent and str(port) == env.get("MASTER_PORT"))
             # The store outlives a group, so each one keeps its keys apart.
-            prefix = f"mouse_feats/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}"
-            store = _tcp_store(host, port, serve, wait)
-            options["store"] = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+            within = dist.PrefixStore  # type: ignore[attr-defined]
+            store = within(f"mouse_feats/{next(_groups)}", _tcp_store(host, port, serve, wait))
+            options["store"] = within(_attempt(store, info, timeout), store)
         dist.init_process_group("nccl" if cuda and dist.is_nccl_available() else "gloo", **options)
     except RuntimeError as error:
         raise DataError(
@@ -189,18 +149,19 @@ def init_distributed_mode(
     """
     joined = is_distributed()
     if joined:
-        launcher: _Launcher = "other"
+        launcher: Launcher = "other"
         rank, size, local = get_rank(), get_world_size(), 0
         with contextlib.suppress(DataError):  # a group made by hand needs no variables
-            found = _place(os.environ)
+            found = find_place(os.environ)
             if found[0] != "single" and found[1:3] == (rank, size):
                 launcher, local = found[0], found[3]
         if device is None and dist.get_backend() == "gloo":
             device = "cpu"
     else:
-        launcher, rank, size, local = _place(os.environ)
+        launcher, rank, size, local = find_place(os.environ)
     info = ProcessInfo(rank, size, local, _own_device(device, launcher, local), launcher)
     if not joined and launcher != "single":
+        _warn_of_a_terminal(info)
         _join(info, getattr(args, "dist_url", None), timeout)
     if args is not None:
         args.rank, args.world_size = rank, size
