@@ -285,6 +285,32 @@ def test_colours_are_rgb_and_arrays_suit_torch(video, kind, resize):
     assert clip.flags.writeable
 
 
+def flat_video(path, yuv, **tags):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=25, width=64, height=48)
+        frame = av.VideoFrame(64, 48, "yuv420p")
+        for plane, value in zip(frame.planes, yuv, strict=True):
+            plane.update(bytes([value]) * plane.buffer_size)
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+            setattr(frame, name, value)
+        container.mux(stream.encode(frame) + stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(("color_range", "grey"), [(1, (30 - 16) * 255 / 219), (2, 30)])
+def test_limited_and_full_range_are_told_apart(tmp_path, color_range, grey):
+    path = flat_video(tmp_path / "a.mp4", (30, 128, 128), color_range=color_range)
+    assert np.abs(VideoReader(path)[0].astype(int) - grey).max() < 2
+
+
+@pytest.mark.parametrize("colorspace", [8, 10, 14], ids=["YCgCo", "BT.2020 constant", "ICtCp"])
+def test_a_colour_space_that_ffmpeg_cannot_convert_names_the_file(tmp_path, colorspace):
+    path = flat_video(tmp_path / "a.mp4", (100, 90, 180), colorspace=colorspace)
+    with pytest.raises(DataError, match=r"colours of .*a\.mp4 cannot be turned to RGB"):
+        VideoReader(path)[0]
+
+
 POSITION = st.integers(-N, N - 1)
 BOUND = st.none() | POSITION
 INDEX = st.one_of(

@@ -263,7 +263,13 @@ class VideoReader:
         turned, down, across = self._index.orientation
         height, width = self._resized[::-1] if turned else self._resized
         method = "AREA" if height * width < frame.height * frame.width else "BILINEAR"
-        rgb = scaler.reformat(frame, width, height, "rgb24", interpolation=method, threads=1)
+        try:
+            rgb = scaler.reformat(frame, width, height, "rgb24", interpolation=method, threads=1)
+        except av.FFmpegError as error:  # FFmpeg decodes colour spaces that it cannot convert
+            raise DataError(
+                f"The colours of {self.path} cannot be turned to RGB ({error.strerror}). "
+                "Re-encode it in the BT.709 colour space."
+            ) from error
         picture: NDArray[Any] = rgb.to_ndarray()
         if rgb is frame:  # The decoder may still build on these pixels.
             picture = picture.copy()
