@@ -11,18 +11,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mabe_rows import recording_like
 from test_behavior import CHASES, PARTS, SMALL, recording, relabel, windows_of
 
 import mouse_feats as mf
 from mouse_feats.behavior.folds import cross_folds, group_videos
+from mouse_feats.behavior.inference import _pair_probabilities
 from mouse_feats.behavior.labels import VideoLabels
 from mouse_feats.behavior.network import BehaviorNetwork
-from mouse_feats.behavior.predict import pair_probabilities
 from mouse_feats.behavior.tuning import Tally, Tuning, evidence
 from mouse_feats.cli import main
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
-from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.data.video import Video, parse_labeled
+from mouse_feats.data.video import Video
 from mouse_feats.review.study import load_study
 
 FOLDS = SMALL | {"folds": 3, "steps": 60}
@@ -225,7 +225,7 @@ def test_long_gaps_leave_no_seams(tmp_path):
     config = mf.TrainConfig(actions=["a"], model={"depth": 1}, features_config={"bodyparts": PARTS})
     windows = windows_of(videos, config)
     query = [BehaviorNetwork(config, windows.lookup.vocabularies).eval()], config, windows
-    short, long = (pair_probabilities(*query, videos[0], (1, 2), piece) for piece in (20, 2048))
+    short, long = (_pair_probabilities(*query, videos[0], (1, 2), piece) for piece in (20, 2048))
     np.testing.assert_allclose(short, long, atol=1e-4)
 
 
@@ -248,9 +248,9 @@ def test_a_size_that_was_given_counts_even_if_it_is_the_default(study, tmp_path)
     (toml := tmp_path / "wide.toml").write_text("[model]\nwidth = 64\n")
     wide, changed = {"model": {"width": 64}}, mf.TrainConfig()
     changed.model.width = 64
-    for given in (wide, *({"config": c} for c in (wide, toml, mf.TrainConfig(**wide), changed))):
+    for way in (wide, *({"config": c} for c in (wide, toml, mf.TrainConfig(**wide), changed))):
         with pytest.raises(mf.DataError, match=r"model\.width of 24, not 64"):
-            mf.train(study, tmp_path / "a", init=study / "run", **given)
+            mf.train(study, tmp_path / "a", init=study / "run", **way)
     toml.write_text("steps = 1\n[model]\ndepth = 5\nmembers = 1\n")
     run = mf.train(study, tmp_path / "a", toml, split="test", init=study / "run", progress=False)
     assert (run.config.model.width, run.config.model.depth) == (24, 5)
@@ -330,17 +330,7 @@ def test_a_corpus_simulated_on_the_real_mabe_rows_gives_a_submission(shared, tmp
     table = pd.read_csv(shared / "data/mabe/train.csv")
 
     def simulated(row, seed):
-        one = simulate_recording(
-            seed=seed,
-            seconds=8,
-            mice=sum(pd.notna(row[f"mouse{m}_strain"]) for m in (1, 2, 3, 4)),
-            fps=row["frames_per_second"],
-            pix_per_cm=row["pix_per_cm_approx"],
-            arena_cm=(row["arena_width_cm"], row["arena_height_cm"]),
-            bodyparts=json.loads(row["body_parts_tracked"]),
-            labeled=parse_labeled(row),
-            video_id=row["video_id"],
-        )
+        one = recording_like(row, seed=seed, seconds=8)
         return replace(one, row=row | {"cnt_frames": len(one.tracks.xy)})
 
     kinds = table.drop_duplicates(["lab_id", "body_parts_tracked", "frames_per_second"])

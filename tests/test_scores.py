@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 from mouse_feats.behavior.ethogram import plot_ethogram
-from mouse_feats.behavior.kaggle import kaggle_scores, mabe_score
-from mouse_feats.behavior.overlap import match_bouts
+from mouse_feats.behavior.kaggle import _kaggle_scores, mabe_score
+from mouse_feats.behavior.overlap import _match_bouts
 from mouse_feats.behavior.scores import COUNT_COLUMNS, Scores, score
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
@@ -100,6 +100,11 @@ def test_labs_are_scored_apart(tmp_path):
     assert scores.mean_f1 == 0.5
 
 
+def test_one_action_may_be_named_without_a_list(videos):
+    scores = score(videos, bouts=videos.bouts(), actions="attack")
+    assert set(scores.table["action"]) == {"attack"}
+
+
 def runs(flags):
     """Each stretch of true `flags`, as a set of frames."""
     groups = itertools.groupby(range(len(flags)), flags.__getitem__)
@@ -126,7 +131,7 @@ masks = st.lists(st.integers(1, 12), max_size=14).map(
 def test_matching_is_the_best_possible(truth, predicted, overlap):
     sets = runs(truth), runs(predicted)
     merged = ([(min(bout), max(bout) + 1) for bout in side] for side in sets)
-    assert match_bouts(*merged, overlap) == most_matches(*sets, overlap)
+    assert _match_bouts(*merged, overlap) == most_matches(*sets, overlap)
 
 
 @given(masks, masks, st.lists(spans, max_size=3))
@@ -231,7 +236,7 @@ def test_a_mean_over_labs_never_gets_the_interval_of_a_mean_over_rows():
     truth = pd.concat([said, table(*((v, 1, 2, a, 20, 30) for v in range(3) for a in "yz"))])
     listed = [f"1,2,{action}" for action in ("attack", "x", "y", "z")]
     rows = [{"lab_id": v // 3, "video_id": v, "behaviors_labeled": listed} for v in range(6)]
-    scores = kaggle_scores(truth, said, pd.DataFrame(rows))
+    scores = _kaggle_scores(truth, said, pd.DataFrame(rows))
     low, high = scores.mean_f1_interval
     assert scores.mean_f1 == pytest.approx(2 / 3)
     assert np.isnan(low) or (low, high) == pytest.approx((2 / 3, 2 / 3))
@@ -308,7 +313,7 @@ def test_mabe_score_matches_the_competition(shared):
             continue
         assert mabe_score(*inputs) == pytest.approx(case["score"], abs=1e-9)
         expected = {(lab, a): f1 for lab, own in case["per_lab"].items() for a, f1 in own.items()}
-        found = kaggle_scores(*inputs).table.set_index(["lab_id", "action"])["f1"].to_dict()
+        found = _kaggle_scores(*inputs).table.set_index(["lab_id", "action"])["f1"].to_dict()
         assert found == pytest.approx(expected, abs=1e-9)
 
 

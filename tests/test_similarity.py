@@ -30,7 +30,7 @@ from mouse_feats.similarity import index as indexing
 from mouse_feats.similarity import search as searching
 from mouse_feats.similarity.run import SimilarityRun, open_source
 from mouse_feats.similarity.sources import count_samples
-from mouse_feats.similarity.train import SimilarityPipeline
+from mouse_feats.similarity.train import _SimilarityPipeline
 from mouse_feats.video.encode import write_video
 from mouse_feats.video.features import save_features
 
@@ -508,7 +508,7 @@ def test_resuming_is_exact(study, tmp_path, monkeypatch, kind, workers):
     def train(name, **more):
         return mf.train_similar(videos, tmp_path / name, TINY, progress=False, **options, **more)
 
-    forward, steps = SimilarityPipeline.forward_views, []
+    forward, steps = _SimilarityPipeline.forward_views, []
 
     def failing(self, batch, state):
         steps.append(state.step)
@@ -517,7 +517,7 @@ def test_resuming_is_exact(study, tmp_path, monkeypatch, kind, workers):
         return forward(self, batch, state)
 
     whole = train("whole")
-    monkeypatch.setattr(SimilarityPipeline, "forward_views", failing)
+    monkeypatch.setattr(_SimilarityPipeline, "forward_views", failing)
     with pytest.raises(RuntimeError, match="power"):
         train("broken")
     with pytest.raises(DataError, match="interrupted run"):

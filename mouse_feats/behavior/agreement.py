@@ -16,15 +16,10 @@ from typing import Any
 
 import pandas as pd
 
-from mouse_feats.behavior.figures import (
-    Figures,
-    figures_text,
-    mean_sentence,
-    plain_values,
-    summarise,
-)
+from .figures import Figures, summarise
 from .overlap import TALLY_COLUMNS, tally_spans
 from .raters import Rater, Rating, name_key, read_raters
+from .summary import Row, Summary, plain_values
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..data.spans import Span, common_spans, merge_spans
 from ..formats.pairing import Paths
@@ -38,21 +33,14 @@ def _symmetric(means: Mapping[str, float]) -> dict[str, float]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Agreement:
+class Agreement(Summary):
     """`counts` is as in `Scores`, per action, pair of raters and video, with `rater_a` as the truth
-    and `rater_b` as the prediction. `notes` say what was left out."""
+    and `rater_b` as the prediction. `table` has a row for each action and pair of raters."""
 
-    counts: pd.DataFrame
-    notes: tuple[str, ...] = ()
+    _video = "video"
 
-    @cached_property
-    def _figures(self) -> Figures:
-        return summarise(self.counts, _KEYS, video="video")
-
-    @property
-    def table(self) -> pd.DataFrame:
-        "The figures of `Scores.table` per action and pair of raters, pooled over their videos."
-        return self._figures.table
+    def _summarise(self) -> Figures:
+        return summarise(self.counts, _KEYS, video=self._video)
 
     @cached_property
     def by_action(self) -> pd.DataFrame:
@@ -68,40 +56,22 @@ class Agreement:
         return _symmetric(self._figures.means)
 
     @property
-    def mean_f1(self) -> float:
-        "The mean over the rows of `table` that have an F1."
-        return self.means["f1"]
-
-    @property
-    def mean_f1_interval(self) -> tuple[float, float]:
-        "The 95% interval of `mean_f1`; NaNs where videos are too few."
-        return self.means["f1_low"], self.means["f1_high"]
+    def _raters(self) -> list[str]:
+        return sorted({*self.counts["rater_a"], *self.counts["rater_b"]})
 
     def to_dict(self) -> dict[str, Any]:
-        "Plain values, ready for JSON, with `None` for NaN."
-        means = plain_values(self.means)
-        return {
-            "mean_f1": means["f1"],
-            "mean_f1_interval": [means["f1_low"], means["f1_high"]],
-            "means": means,
-            "videos": int(self.counts["video"].nunique()),
-            "raters": sorted({*self.counts["rater_a"], *self.counts["rater_b"]}),
-            "actions": [plain_values(row) for row in self.by_action.to_dict("records")],
-            "scores": [plain_values(row) for row in self.table.to_dict("records")],
-            "notes": [*self.notes, *self._figures.notes],
-        }
+        actions = [plain_values(row) for row in self.by_action.to_dict("records")]
+        return super().to_dict() | {"raters": self._raters, "actions": actions}
 
     def __repr__(self) -> str:
-        rows: list[tuple[str, Mapping[Any, Any]]] = []
+        rows: list[Row] = []
         for means in self.by_action.to_dict("records"):
             pairs = self.table[self.table["action"] == means["action"]].to_dict("records")
             rows.append((means["action"], means))
             rows += [(f"  {pair['rater_a']} / {pair['rater_b']}", pair) for pair in pairs]
         without = ["true_frames", "predicted_frames"]
-        tables, facts = figures_text([*rows, ("Mean", self.means)], without), self.to_dict()
-        summary = mean_sentence(self.means, facts["videos"], f"{len(facts['raters'])} raters")
-        notes = ["Precision, recall and bias are the second rater's, against the first."]
-        return "\n".join([tables, "", summary, *(f"Note: {n}" for n in notes + facts["notes"])])
+        note = "Precision, recall and bias are the second rater's, against the first."
+        return self._text(rows, f"{len(self._raters)} raters", note, without=without)
 
 # %% ../../nbs/04_behavior/23_agreement.ipynb #a3e74ecf
 def _animals(rater: Rater, action: str, role: int) -> set[str]:

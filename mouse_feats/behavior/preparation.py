@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from .config import TrainConfig
+from .inference import check_skeleton
 from .labels import VideoLabels, choose_actions, overruns, read_labels
-from .predict import check_skeleton
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..data.audit import refuse_errors

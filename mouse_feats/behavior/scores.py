@@ -11,20 +11,13 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import pandas as pd
 
-from mouse_feats.behavior.figures import (
-    Figures,
-    figures_text,
-    mean_sentence,
-    plain_values,
-    summarise,
-)
+from .figures import Figures, summarise
 from .overlap import TALLY_COLUMNS, tally_spans
-from .overlap import count_frames as count_frames
+from .summary import Row, Summary
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS, Behavior, read_bouts
@@ -53,28 +46,20 @@ COUNT_COLUMNS = ["lab_id", "video_id", "action", "tp", "fp", "fn"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores:
+class Scores(Summary):
     """`counts` has true positive, false positive and false negative frames (`tp`, `fp`, `fn`) per
     lab, video and action; with seconds, bouts and matched bouts too, it gives more than the frame
     figures. `notes` say what was left out. Of the scored videos, the model was `trained_on` some,
-    and those `out_of_fold` were predicted by a fold's model that never saw them."""
+    and those `out_of_fold` were predicted by a fold's model that never saw them. `table` has a row
+    for each lab and action."""
 
-    counts: pd.DataFrame
-    notes: tuple[str, ...] = ()
     trained_on: tuple[int, ...] = ()
     out_of_fold: tuple[int, ...] = ()
     _labs_alike: ClassVar[bool] = False  # whether each lab, not each row, weighs the same in a mean
 
-    @cached_property
-    def _figures(self) -> Figures:
+    def _summarise(self) -> Figures:
         by = ["lab_id", "action"]
         return summarise(self.counts, by, within="lab_id", balanced=self._labs_alike)
-
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        """Figures per lab and action, pooled over videos and pairs. Each has a 95% interval, as in
-        `f1_low` and `f1_high`, which is NaN where videos are too few."""
-        return self._figures.table
 
     @property
     def mean_f1(self) -> float:
@@ -90,35 +75,17 @@ class Scores:
             means = means | {"f1_low": math.nan, "f1_high": math.nan}
         return means | {"f1": f1}
 
-    @property
-    def mean_f1_interval(self) -> tuple[float, float]:
-        "The 95% interval of `mean_f1`; NaNs where videos are too few."
-        return self.means["f1_low"], self.means["f1_high"]
-
     def to_dict(self) -> dict[str, Any]:
-        "Plain values, ready for JSON, with `None` for NaN."
-        means = plain_values(self.means)
-        return {
-            "mean_f1": means["f1"],
-            "mean_f1_interval": [means["f1_low"], means["f1_high"]],
-            "means": means,
-            "videos": int(self.counts["video_id"].nunique()),
-            "scores": [plain_values(row) for row in self.table.to_dict("records")],
-            "trained_on": list(self.trained_on),
-            "out_of_fold": list(self.out_of_fold),
-            "notes": [*self.notes, *self._figures.notes],
-        }
+        seen = {"trained_on": list(self.trained_on), "out_of_fold": list(self.out_of_fold)}
+        return super().to_dict() | seen
 
     def __repr__(self) -> str:
-        rows: list[tuple[str, Mapping[Any, Any]]] = []
+        rows: list[Row] = []
         for lab_id, own in self.table.groupby("lab_id"):
             rows += [(str(lab_id), {}), *((f"  {r['action']}", r) for r in own.to_dict("records"))]
-        tables = figures_text([*rows, ("Mean", self.means)])
         kinds = {"trained on": self.trained_on, "out of fold": self.out_of_fold}
         seen = ", ".join(f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids)
-        summary = mean_sentence(self.means, self.counts["video_id"].nunique(), seen)
-        notes = (f"Note: {note}" for note in (*self.notes, *self._figures.notes))
-        return "\n".join([tables, "", summary, *notes])
+        return self._text(rows, seen)
 
 # %% ../../nbs/04_behavior/06_scores.ipynb #d997f240
 def _split_trained(
@@ -166,16 +133,17 @@ def _check_names(
 
 def score(
     videos: Dataset | PathLike,
-    predicted: pd.DataFrame | PathLike,
+    bouts: pd.DataFrame | PathLike,
     *,
     split: str | None = None,
     actions: Sequence[str] = (),
     include_trained: bool = False,
 ) -> Scores:
-    """Compare `predicted` bouts with the labels of `videos`, for `actions` or else all. Only scored
+    """Compare predicted `bouts` with the labels of `videos`, for `actions` or else all. Only scored
     frames of behaviours that were looked for count. `split` is `test` unless given."""
-    videos, bouts = open_split(videos, split, usual="test"), read_bouts(predicted)
-    source = "The bouts table" if isinstance(predicted, pd.DataFrame) else predicted
+    source = "The bouts table" if isinstance(bouts, pd.DataFrame) else bouts
+    videos, bouts = open_split(videos, split, usual="test"), read_bouts(bouts)
+    actions = [actions] if isinstance(actions, str) else actions
     labelled = [v.video_id for v in videos if v.labeled and v.annotation_path.exists() and v.scored]
     if not labelled:
         raise DataError(

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from .config import TrainConfig
 from .decode import decode
+from .inference import behavior_evidence
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
-from .predict import behavior_evidence
 from .tuning import Tally, Tuning
 from ..core.devices import get_rank, get_world_size
 from ..data.bouts import BOUT_COLUMNS, Behavior

@@ -8,8 +8,7 @@ __all__ = ['bench_lookup', 'format_lookup']
 # %% ../../nbs/11_bench/02_lookup.ipynb #9ff48664
 import copy
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,34 +17,20 @@ from torch import Tensor
 
 from .plain_lookup import PlainLookup
 from .timing import describe_machine, time_in_turns
+from .walks import FEATURES, random_queries, random_walks
 from ..core.devices import pick_device
 from ..core.errors import DataError
 from ..data.dataset import load_dataset
-from ..data.tracks import Tracks
-from ..data.writer import Recording, write_dataset
+from ..data.writer import write_dataset
 from ..lookup import DEFAULT_BODYPARTS, DEFAULT_SAMPLES, DEFAULT_SECONDS
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.windows import WINDOW_KEYS
 
-# %% ../../nbs/11_bench/02_lookup.ipynb #63f088f5
+# %% ../../nbs/11_bench/02_lookup.ipynb #a89b9327
 _Batch = dict[str, Tensor]
 _IDS = ("video_id", "agent", "target", "frame")
 
 
-def _random_walks(videos: int, frames: int, rng: np.random.Generator) -> Iterator[Recording]:
-    for video_id in range(videos):
-        walk = 500 + rng.standard_normal((frames, 2, 1, 2), np.float32).cumsum(0)
-        xy = walk + 10 * rng.standard_normal((2, len(DEFAULT_BODYPARTS), 2), np.float32)
-        xy[1:-1][rng.random(xy[1:-1].shape[:3], np.float32) < 0.05] = np.nan
-        row = {"lab_id": f"lab{video_id % 3}", "video_id": video_id, "frames_per_second": 30.0}
-        yield Recording(row, Tracks(xy, (1, 2), DEFAULT_BODYPARTS))
-
-
-def _queries(size: int, videos: int, frames: int, rng: np.random.Generator) -> _Batch:
-    video, agent, frame = torch.from_numpy(rng.integers([[videos], [2], [frames]], size=(3, size)))
-    return {"video_id": video, "agent": 1 + agent, "target": 2 - agent, "frame": frame}
-
-# %% ../../nbs/11_bench/02_lookup.ipynb #a89b9327
 def _contenders(
     plain: PlainLookup, lookup: FeaturesLookup, example: _Batch
 ) -> dict[str, Callable[[_Batch], object]]:
@@ -86,21 +71,15 @@ def bench_lookup(
     if min(*batch_sizes, videos, frames, repeats) < 1:
         raise DataError("Batch sizes, videos, frames and repeats must each be at least 1.")
     chosen, rng = pick_device(device), np.random.default_rng(seed)
-    # Not a FeaturesConfig, so that this also runs on a GPU machine that lacks pydantic.
-    features: Any = SimpleNamespace(
-        bodyparts=DEFAULT_BODYPARTS,
-        window_len_seconds=DEFAULT_SECONDS,
-        frames_in_window=DEFAULT_SAMPLES,
-    )
     built: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as root:
-        write_dataset(root, _random_walks(videos, frames, rng))
+        write_dataset(root, random_walks(videos, frames, rng))
         builders: dict[str, Callable[[None], object]] = {
             "baseline": lambda _: built.update(
                 plain=PlainLookup(root, DEFAULT_BODYPARTS, device=chosen)
             ),
             "default": lambda _: built.update(
-                ours=FeaturesLookup(load_dataset(root), features, None, chosen, progress=False)
+                ours=FeaturesLookup(load_dataset(root), FEATURES, None, chosen, progress=False)
             ),
         }
         builders["default"](None)  # compiles, and brings the files into the cache for both
@@ -112,7 +91,7 @@ def bench_lookup(
 
     def measure(size: int) -> dict[str, Any]:
         def fresh() -> _Batch:
-            batch = _queries(size, videos, frames, rng)
+            batch = random_queries(size, videos, frames, rng)
             return batch | {f"device_{name}": batch[name].to(chosen) for name in _IDS}
 
         contenders = _contenders(built["plain"], built["ours"], fresh())

@@ -16,20 +16,19 @@ import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .lookup import _queries, _random_walks
 from .timing import describe_machine, peak_bytes, time_in_turns
+from .walks import FEATURES, random_queries, random_walks
 from ..core.devices import pick_device
 from ..core.errors import DataError
 from ..core.memory import format_bytes
 from ..data.dataset import as_dataset, load_dataset
 from ..data.writer import write_dataset
-from ..lookup import DEFAULT_BODYPARTS, DEFAULT_SAMPLES, DEFAULT_SECONDS
+from ..lookup import DEFAULT_BODYPARTS
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.room import check_room
 from ..lookup.rows import row_width
@@ -39,7 +38,7 @@ _DISTINCT = 4
 
 
 def _write_corpus(root: Path, videos: int, frames: int, seed: int) -> None:
-    walks = _random_walks(min(videos, _DISTINCT), frames, np.random.default_rng(seed))
+    walks = random_walks(min(videos, _DISTINCT), frames, np.random.default_rng(seed))
     originals = write_dataset(root / "originals", walks)
     rows = [{"lab_id": "lab", "video_id": k, "frames_per_second": 30} for k in range(videos)]
     pd.DataFrame(rows).to_csv(root / "train.csv", index=False)
@@ -56,16 +55,11 @@ def _measure(
     root: str, device: str, videos: int, frames: int, batch_size: int, repeats: int, seed: int
 ) -> dict[str, Any]:
     chosen, rng, cache = pick_device(device), np.random.default_rng(seed), Path(root, "train.store")
-    features: Any = SimpleNamespace(  # as in bench_lookup, this needs no pydantic
-        bodyparts=DEFAULT_BODYPARTS,
-        window_len_seconds=DEFAULT_SECONDS,
-        frames_in_window=DEFAULT_SAMPLES,
-    )
 
     def make(count: int, path: Path | None = None) -> tuple[FeaturesLookup, dict[str, Any]]:
         began = time.perf_counter()
         some = load_dataset(root)[:count]
-        lookup = FeaturesLookup(some, features, None, chosen, progress=False, cache=path)
+        lookup = FeaturesLookup(some, FEATURES, None, chosen, progress=False, cache=path)
         return lookup, {"seconds": time.perf_counter() - began, "peak_bytes": peak_bytes()}
 
     make(1)  # compiles
@@ -77,7 +71,7 @@ def _measure(
     lookups = {"tenth": make(max(videos // 10, 1))[0], "whole": whole, "cache": mapped}
     mapped.store.rows[::16, 0].max()  # touches every page, as the first steps of training do
 
-    example = _queries(batch_size, videos, frames, rng)
+    example = random_queries(batch_size, videos, frames, rng)
     kept, other = (lookup.preprocess_batch(dict(example), False) for lookup in (whole, mapped))
     if not all(kept[key].equal(other[key]) for key in kept):
         raise RuntimeError("The cached lookup disagrees with the one in memory, so is not timed.")
@@ -87,7 +81,9 @@ def _measure(
 
     def fresh() -> dict[str, Any]:
         counts = {name: len(lookup.store.index.extents) for name, lookup in lookups.items()}
-        return {name: _queries(batch_size, count, frames, rng) for name, count in counts.items()}
+        return {
+            name: random_queries(batch_size, count, frames, rng) for name, count in counts.items()
+        }
 
     contenders = {name: functools.partial(sample, name) for name in lookups}
     return result | {"batch_seconds": time_in_turns(contenders, fresh, repeats, chosen)}

@@ -9,7 +9,7 @@ __all__ = ['NOTHING', 'WRONG_ANIMAL', 'confusion_table', 'disagreement_table', '
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..core.errors import DataError
 from ..data.bouts import BOUT_COLUMNS, Behavior
-from ..data.spans import Span, common_spans, covered
+from ..data.spans import Span, common_spans, covered, without
 from .study import Study, Trial
 
 # %% ../../nbs/08_review/06_errors.ipynb #bc9557e3
@@ -64,11 +64,6 @@ def confusion_table(study: Study) -> pd.DataFrame:
     )
 
 # %% ../../nbs/08_review/06_errors.ipynb #272357fe
-def _without(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
-    edges = [0, *itertools.chain(*others), 2**62]
-    return common_spans(spans, list(zip(edges[::2], edges[1::2], strict=True)))
-
-
 def disagreement_table(study: Study, count: int = 50) -> pd.DataFrame:
     "The `count` longest stretches that were `missed` or a `false alarm`, as a table of bouts."
     every = (
@@ -76,7 +71,7 @@ def disagreement_table(study: Study, count: int = 50) -> pd.DataFrame:
         for trial in study.scored
         for behavior, (true, said) in _sides(trial).items()
         for kind, a, b in (("missed", true, said), ("false alarm", said, true))
-        for start, stop in _without(a, b)
+        for start, stop in without(a, b)
     )
     rows = []
     for seconds, trial, behavior, kind, *span in heapq.nlargest(count, every, key=lambda x: x[0]):
@@ -91,7 +86,7 @@ def _stretches(trial: Trial, bouts: pd.DataFrame, seconds: float, count: int) ->
     video, sure = trial.video, bouts["confidence"].to_numpy(float)
     middle = ((bouts["start_frame"] + bouts["stop_frame"] - 1) // 2).to_numpy()
     doubt = np.minimum(2 * (1 - sure), 1) ** 2
-    free = _without([trial.window], () if trial.truth is None else video.scored)
+    free = without([trial.window], () if trial.truth is None else video.scored)
     length, actions = max(round(seconds * video.fps), 1), bouts["action"].to_numpy()
     order = np.argsort(middle, kind="stable")
     middle, doubt, sure, actions = middle[order], doubt[order], sure[order], actions[order]
@@ -112,7 +107,7 @@ def _stretches(trial: Trial, bouts: pd.DataFrame, seconds: float, count: int) ->
         named = ", ".join(dict.fromkeys(actions[own][np.argsort(sure[own], kind="stable")]))
         place = video.video_id, trial.title, *span, span[0] / video.fps, span[1] / video.fps
         yield *place, named, b[k] - a[k], sure[own].min(), doubt[own].sum()
-        free = _without(free, [span])
+        free = without(free, [span])
 
 
 def uncertain_table(study: Study, count: int = 20, seconds: float = 20.0) -> pd.DataFrame:

@@ -8,33 +8,24 @@ __all__ = ['MEASURES', 'with_groups', 'unit_table', 'pool_units', 'compare_group
 # %% ../../nbs/08_review/05_groups.ipynb #47d43f19
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from ..behavior.scores import count_frames
+from ..behavior.facts import column_names, column_values
+from ..behavior.overlap import count_frames
 from ..core.errors import DataError, listed, suggest
 from ..data.spans import common_spans
 from .effects import Effect, effect_size
 from .measures import animal_table
-from .study import Study, Trial, fact_text
+from .study import Study, Trial
 
 # %% ../../nbs/08_review/05_groups.ipynb #6da206f4
-_PER_MOUSE = re.compile(r"mouse([0-9]+)_(.+)", re.S)
-
-
-def _values(row: Mapping[str, Any], column: str, mice: Sequence[int]) -> dict[int, str]:
-    "The group of each of `mice` that has one."
-    if own := _PER_MOUSE.fullmatch(column):
-        mice = [mouse for mouse in mice if mouse == int(own[1])]
-    cells = {m: row[column] if column in row else row.get(f"mouse{m}_{column}") for m in mice}
-    return {mouse: text for mouse, cell in cells.items() if (text := fact_text(cell))}
-
-
 def _place(trial: Trial, column: str, mice: Sequence[int]) -> tuple[str | None, str]:
     "The group of an animal or pair, and a key that is the same in each of its videos."
-    values, video = _values(trial.video.row, column, mice), trial.video
+    cells, video = column_values(trial.video.row, column), trial.video
+    values = {mouse: text for mouse in mice if (text := cells.get(mouse, cells.get(None)))}
     ids = sorted(filter(None, map(trial.identity, values)))
     slots = "+".join(f"mouse{mouse}" for mouse in values)
     unit = f"{video.lab_id}/{' + '.join(ids)}" if ids else f"video {video.video_id}: {slots}"
@@ -43,9 +34,7 @@ def _place(trial: Trial, column: str, mice: Sequence[int]) -> tuple[str | None, 
 
 def with_groups(study: Study, table: pd.DataFrame, column: str) -> pd.DataFrame:
     "An `animal_table` with each row's `group` by `column`, if it has one, and its `unit`."
-    names = [str(name) for name in study.videos.table.columns]
-    known = [*names, *(own[2] for name in names if (own := _PER_MOUSE.fullmatch(name)))]
-    if column not in known:
+    if column not in (known := column_names(study.videos.table.columns)):
         raise DataError(
             f"{study.videos.table_path} has no column '{column}'. {suggest(column, known)}"
         )
@@ -112,7 +101,7 @@ def _bias(study: Study, column: str) -> dict[Any, tuple[float, int]]:
                 seconds = (tp + fn) / video.fps, (tp + fp) / video.fps
                 rows.append((behavior.action, group, f"here {video.video_id}", *seconds))
     for count in counts:
-        groups = set(_values(facts[count["video_id"]], column, range(1, 17)).values())
+        groups = set(column_values(facts[count["video_id"]], column).values())
         if len(groups) == 1 and (count["lab_id"], count["video_id"]) not in used:
             seconds = count["true_seconds"], count["predicted_seconds"]
             rows.append((count["action"], groups.pop(), f"run {count['video_id']}", *seconds))

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
+from ..behavior.facts import fact_text, is_simulated
 from ..core.errors import listed
-from .study import Study, fact_text
+from .study import Study
 
 # %% ../../nbs/08_review/08_methods.ipynb #ff23992b
 def counted(count: int, noun: str) -> str:
@@ -28,7 +29,7 @@ def _range(values: Iterable[float]) -> str:
 
 def simulated(study: Study) -> Iterator[str]:
     "A sentence that says so, if any video is simulated."
-    if made := sum(str(video.fact("simulated")).lower() == "true" for video in study.videos):
+    if made := sum(map(is_simulated, study.videos)):
         yield f"{'All' if made == len(study.videos) else made} of the videos were simulated."
 
 

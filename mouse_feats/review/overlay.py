@@ -18,6 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from ..behavior.facts import animal_name, is_simulated, short_text
 from ..data.bouts import Behavior
 from mouse_feats.data.drawing import (
     AGENT_COLOR,
@@ -52,11 +53,6 @@ def _font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", name), size)
 
 
-def _short(text: object, most: int) -> str:
-    line = " ".join(str(text).split())
-    return line if len(line) <= most else f"{line[: most - 1]}…"
-
-
 def _tag(text: str, ink: str, paper: str, size: int = 12, pad: int = 4) -> Image.Image:
     font = _font(size, bold=True)
     image = Image.new("RGB", (math.ceil(font.getlength(text)) + 2 * pad, size + 2 * pad), paper)
@@ -67,7 +63,10 @@ def _tag(text: str, ink: str, paper: str, size: int = 12, pad: int = 4) -> Image
 def _caption(
     action: str, names: Sequence[str], directed: bool, facts: Sequence[str], width: int
 ) -> Image.Image:
-    words = [(f"{_short(action, 28)}   ", "white"), *((name, AGENT_COLOR) for name in names[:1])]
+    words = [
+        (f"{short_text(action, 28)}   ", "white"),
+        *((name, AGENT_COLOR) for name in names[:1]),
+    ]
     if len(names) == 2:
         words += [(" → " if directed else " ↔ ", "white"), (names[1], TARGET_COLOR)]
     length = _font(20, bold=True).getlength("".join(text for text, _ in words))
@@ -107,11 +106,11 @@ class Scene:
         self.tracks: Tracks | None = None
         if isinstance(video, Path):
             self._film = VideoReader(video)
-            self.fps, self._facts = self._film.fps, [_short(video.stem, 24)]
+            self.fps, self._facts = self._film.fps, [short_text(video.stem, 24)]
         else:
             self._video, self.fps, self.tracks = video, video.fps, video.tracks()
-            self._facts = [_short(video.fact("video_name") or f"video {video.video_id}", 24)]
-            self._facts += ["simulated"] * (str(video.fact("simulated")).lower() == "true")
+            self._facts = [short_text(video.fact("video_name") or f"video {video.video_id}", 24)]
+            self._facts += ["simulated"] * is_simulated(video)
             if video.video_path is not None:
                 self._film = open_film(video, self.tracks, "draw on a plain arena")
             else:
@@ -137,8 +136,8 @@ class Scene:
         yield from (arena.copy() for _ in shown)
 
     def _name(self, mouse: int) -> str:
-        own = None if self._video is None else self._video.fact(f"mouse{mouse}_name")
-        return _short(own or f"mouse{mouse}", 16)
+        name = f"mouse{mouse}" if self._video is None else animal_name(self._video, mouse)
+        return short_text(name, 16)
 
     def _animals(self, cast: list[int], directed: bool, shown: range) -> Iterator[Image.Image]:
         if (tracks := self.tracks) is None:

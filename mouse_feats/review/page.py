@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 
 from ..behavior.ethogram import COLORS
 from ..data.bouts import Behavior
-from ..data.spans import Span
+from ..data.spans import Span, without
 from .script import SCRIPT
 from .study import Study, Trial
 from .template import STYLE, TEMPLATE
@@ -111,10 +111,7 @@ def _steps(edges: Sequence[int]) -> list[int]:
 
 
 def _gaps(spans: Sequence[Span], frames: int) -> list[int]:
-    edges = [0, *itertools.chain(*spans), frames]
-    return _steps(
-        [x for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b for x in (a, b)]
-    )
+    return _steps([*itertools.chain(*without([(0, frames)], spans))])
 
 
 def _rows(trial: Trial) -> list[Behavior]:

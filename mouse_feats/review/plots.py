@@ -16,7 +16,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..behavior.ethogram import COLORS, PLAIN_TEXT, short_text
+from ..behavior.ethogram import COLORS, PLAIN_TEXT
+from ..behavior.facts import short_text
 from ..core.errors import DataError, suggest
 from .errors import NOTHING, WRONG_ANIMAL
 from .groups import MEASURES

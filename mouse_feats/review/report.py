@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 import pandas as pd
 
+from ..behavior.run import Run
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, atomic_file, read_json, sole_writer, write_json
 from ..data.bouts import BOUT_COLUMNS, Behavior
@@ -159,7 +160,7 @@ def report(
     compare: str | None = None,
     reference: str | None = None,
     bin_seconds: float | None = None,
-    run: PathLike | None = None,
+    run: Run | PathLike | None = None,
     clips: PathLike | None = None,
     actions: Sequence[str] = (),
     undirected: Sequence[str] = (),

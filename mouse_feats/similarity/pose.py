@@ -19,8 +19,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..behavior.config import TrainConfig
+from ..behavior.inference import check_skeleton
 from ..behavior.network import BehaviorNetwork
-from ..behavior.predict import check_skeleton
 from ..behavior.preparation import load_windows
 from ..behavior.run import Run
 from ..behavior.transfer import Start

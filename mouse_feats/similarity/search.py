@@ -7,10 +7,7 @@ __all__ = ['SimilarityIndex', 'search_similar']
 
 # %% ../../nbs/09_similarity/11_search.ipynb #5c3749fe
 import math
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,131 +17,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batching.collation import batching, collate_eval
-from ..core.errors import DataError, listed, suggest
+from ..core.errors import DataError
 from ..core.files import PathLike
-from mouse_feats.data.bouts import (
-    BOUT_COLUMNS,
-    Behavior,
-    check_bouts_path,
-    mouse_number,
-    write_bouts,
-)
+from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts_path, write_bouts
 from .model import best_matches
+from .query import Query, read_query
 from .store import POOLED_SECONDS, IndexFile
 
-# %% ../../nbs/09_similarity/11_search.ipynb #347dd240
-_LONGEST = 120  # seconds: the model's cost grows with the square of a query's length
-_Ids = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class _Query:
-    stream: Any  # its row
-    start: float
-    stop: float
-    features: Tensor
-    keys: Tensor
-
-    @property
-    def gap(self) -> float:
-        "The least seconds between two distinct moments."
-        return min((self.stop - self.start) / 2, 1)
-
-
-def _find_video(index: IndexFile, video: int | str) -> pd.DataFrame:
-    streams, name = index.streams, str(video)
-    if streams.empty:
-        raise DataError(f"{index.path} is empty. Add videos to it with `similar index`.")
-    by_id, by_name = streams["video_id"].astype(str) == name, streams["name"] == name
-    if isinstance(video, str) and by_id.any() and by_name.any() and not (by_id & by_name).any():
-        other = streams.loc[by_id, "name"].iloc[0]
-        raise DataError(
-            f"In {index.path}, {name} is the name of video {streams['video_id'][by_name].iloc[0]} "
-            f"and the id of '{other}'. Give '{name}.mp4' for the first, or the second's name."
-        )
-    for match in (
-        by_id,
-        by_name & bool(name),
-        streams["path"] == os.path.realpath(name),
-        (streams["name"] == PurePath(name).stem) & bool(name),
-    ):
-        if len(ids := streams.loc[match, "video_id"].unique()) > 1:
-            raise DataError(
-                f"{index.path} has several '{name}'. Give one's path, or its id: {listed(ids)}."
-            )
-        if len(ids):
-            return streams[match]
-    known = dict.fromkeys(row.name or row.video_id for row in streams.itertuples())
-    raise DataError(f"{index.path} has no video '{name}'. {suggest(name, known)}")
-
-
-def _find_stream(streams: pd.DataFrame, agent: object, target: object) -> tuple[Any, bool]:
-    "The one of a video's `streams` that has these animals, and whether in the other order."
-    first = mouse_number(agent)
-    second = first if str(target).lower() == "self" else mouse_number(target)
-    found = [
-        (row, (a, b) != (row.agent, row.target))
-        for row in streams.itertuples()
-        for a, b in dict.fromkeys([(row.agent, row.target), (row.target, row.agent)])
-        if (agent is None or a == first) and (target is None or b == second)
-    ]
-    if agent is None and target is None and len(streams) == 1:
-        return found[0]
-    if len(found) != 1:
-        have = listed(
-            ",".join(Behavior(a, b, "").names[:2])
-            for a, b in streams[["agent", "target"]].to_numpy()
-        )
-        alone = " To search for one animal by itself, train with --alone." * (
-            first == second is not None
-        )
-        raise DataError(
-            f"Give an --agent and a --target that the index has for video "
-            f"{streams['video_id'].iloc[0]}, in either order: {have}.{alone}"
-        )
-    return found[0]
-
-
-def _query(
-    index: IndexFile, video: int | str, start: float, end: float, agent: object, target: object
-) -> _Query:
-    streams, header = _find_video(index, video), index.header
-    if not header.roles and (agent, target) != (None, None):
-        raise DataError(
-            f"{index.path} is not of pose, and knows no animals. Give no agent or target."
-        )
-    row, exchanged = _find_stream(streams, agent, target)
-    length = row.n_frames / row.fps
-    if not 0 <= start < end <= length + 0.5 / row.fps:
-        raise DataError(
-            f"The query from {start:g} to {end:g} s is not inside video {video}, which lasts "
-            f"{length:.2f} s. Give a start before the end, both in seconds."
-        )
-    if end - start > _LONGEST:
-        raise DataError(f"The query lasts {end - start:g} s. Give one of at most {_LONGEST} s.")
-    count = min(max(round((end - start) * header.hz), 1), row.steps)
-    middle = ((start + end) / 2 - header.offset) * header.hz
-    first = min(max(round(middle - (count - 1) / 2), 0), row.steps - count)
-    features = torch.from_numpy(
-        index.features[row.first + first : row.first + first + count]
-    ).float()
-    if not features.any():
-        raise DataError(
-            f"Video {video} has no features from {start:g} to {end:g} s. Give another time."
-        )
-    block = min(max(round(middle / header.block), 0), row.blocks - 1)
-    keys = torch.from_numpy(index.keys[row.first_key + block]).float()
-    keys[0] = torch.nn.functional.normalize(features.sum((0, 1)), dim=0)
-    return _Query(row, start, end, features[:, [1, 0, 2]] if exchanged else features, keys)
-
 # %% ../../nbs/09_similarity/11_search.ipynb #3a8e4807
+_Ids = NDArray[np.int64]
 _PIECE, _AT_ONCE = 2**16, 2**10  # keys that are ranked, and that are read, at a time
 
 
 class SimilarityIndex(IndexFile):
     "The index at `path`, open for any number of searches."
 
-    def _spans(self, query: _Query, keys: _Ids) -> tuple[_Ids, _Ids, _Ids]:
+    def _spans(self, query: Query, keys: _Ids) -> tuple[_Ids, _Ids, _Ids]:
         "The stream, first frame and stop frame of the moment at each of `keys`."
         table, header = self._table, self.header
         stream = table["first_key"].searchsorted(keys, "right") - 1
@@ -161,7 +49,7 @@ class SimilarityIndex(IndexFile):
         self._table = {name: column.to_numpy() for name, column in self.streams.items()}
 
     def _allowed(
-        self, query: _Query, keys: _Ids, other_videos: bool, every: int
+        self, query: Query, keys: _Ids, other_videos: bool, every: int
     ) -> NDArray[np.bool_]:
         (stream, first, stop), table, row = self._spans(query, keys), self._table, query.stream
         own = table["video_id"][stream] == row.video_id
@@ -173,7 +61,7 @@ class SimilarityIndex(IndexFile):
         on_grid = (keys - table["first_key"][stream]) % every == 0
         return np.asarray(~own & (solo == (row.agent == row.target)) & on_grid)
 
-    def _neighbours(self, query: _Query) -> _Ids:
+    def _neighbours(self, query: Query) -> _Ids:
         "The keys whose longest pooling covers the middle of the query."
         row, header = query.stream, self.header
         firsts = self._table["first_key"][self._table["video_id"] == row.video_id]
@@ -196,7 +84,7 @@ class SimilarityIndex(IndexFile):
         return found.T
 
     def _shortlist(
-        self, query: _Query, context: float, other_videos: bool, size: int, every: int
+        self, query: Query, context: float, other_videos: bool, size: int, every: int
     ) -> tuple[_Ids, Tensor]:
         "The `size` best keys, earliest first among equals, and their likeness in context."
         weights = query.keys.new_zeros(2, *query.keys.shape)
@@ -221,7 +109,7 @@ class SimilarityIndex(IndexFile):
             kept, found = kept[best.numpy()], found[best]
         return kept, found[:, 1]
 
-    def _clips(self, query: _Query, keys: _Ids) -> Iterator[tuple[Tensor, int]]:
+    def _clips(self, query: Query, keys: _Ids) -> Iterator[tuple[Tensor, int]]:
         table, count = self._table, len(query.features)
         stream = table["first_key"].searchsorted(keys, "right") - 1
         counts = np.minimum(count, table["steps"][stream])
@@ -230,7 +118,7 @@ class SimilarityIndex(IndexFile):
         for key, first, steps in zip(keys.tolist(), firsts.tolist(), counts.tolist(), strict=True):
             yield torch.from_numpy(self.features[first : first + steps]), key
 
-    def _scores(self, query: _Query, keys: _Ids) -> Tensor:
+    def _scores(self, query: Query, keys: _Ids) -> Tensor:
         scores = [torch.zeros(0)]
         for some in batching(keys, max(2**16 // len(query.features) ** 2, 1)):
             clips, mask, _ = collate_eval(self._clips(query, some))
@@ -239,7 +127,7 @@ class SimilarityIndex(IndexFile):
             scores.append((best_matches(output, real) + best_matches(output.mT, real.mT))[0] / 2)
         return torch.cat(scores)
 
-    def _hit(self, query: _Query, key: int, score: float) -> dict[str, Any]:
+    def _hit(self, query: Query, key: int, score: float) -> dict[str, Any]:
         stream, first, stop = (int(x[0]) for x in self._spans(query, np.array([key])))
         row: Any = self.streams.iloc[stream]
         who, ((clip, _),) = [int(row.agent), int(row.target)], self._clips(query, np.array([key]))
@@ -257,7 +145,7 @@ class SimilarityIndex(IndexFile):
             "whole_scene": None if self.header.roles else True,
         }
 
-    def _distinct(self, query: _Query, keys: _Ids, scores: Tensor, top: int) -> list[Any]:
+    def _distinct(self, query: Query, keys: _Ids, scores: Tensor, top: int) -> list[Any]:
         "The `top` best of `keys`, each of which hides whatever it nearly overlaps."
         (stream, first, stop), left = self._spans(query, keys), scores.numpy().copy()
         videos = self._table["video_id"][stream]
@@ -294,7 +182,7 @@ class SimilarityIndex(IndexFile):
         context = self.header.context if context is None else context
         if not (isinstance(top, int | np.integer) and top >= 1 and 0 <= context <= 1):
             raise DataError(f"top is {top} and context {context}. Give 1 or more, and 0 to 1.")
-        query = _query(self, video, start, end, agent, target)
+        query = read_query(self, video, start, end, agent, target)
         covered = -(-len(query.features) // self.header.block)
         every = max(covered // 16, 1)  # a long query needs no fine grid
         pairs = int(self.streams["video_id"].value_counts().max())
@@ -317,7 +205,7 @@ class SimilarityIndex(IndexFile):
         A moment is `(video, start, end)`, or that with an agent and a target.
         """
         filled: list[Any] = [(*moment, None, None)[:5] for moment in moments]
-        query, *others = (_query(self, *moment).features for moment in filled)
+        query, *others = (read_query(self, *moment).features for moment in filled)
         found = (self.model.similarity_matrix(query[None], x[None], normalize=True) for x in others)
         return [output[0, 0].numpy() for output, _ in found]
 
@@ -328,13 +216,29 @@ def search_similar(
     start: float,
     end: float,
     out: PathLike | None = None,
-    **options: Any,
+    *,
+    agent: int | str | None = None,
+    target: int | str | None = None,
+    top: int = 10,
+    other_videos: bool = False,
+    context: float | None = None,
+    shortlist: int = 500,
 ) -> pd.DataFrame:
-    "One `SimilarityIndex.search`, with its `options`. The hits are written to `out`, if given."
+    "One `SimilarityIndex.search`. The hits are written to `out`, if given."
     if out is not None:
         check_bouts_path(out)
     with SimilarityIndex(index) as opened:
-        hits = opened.search(video, start, end, **options)
+        hits = opened.search(
+            video,
+            start,
+            end,
+            agent=agent,
+            target=target,
+            top=top,
+            other_videos=other_videos,
+            context=context,
+            shortlist=shortlist,
+        )
     if out is not None:
         write_bouts(hits, out)
     return hits
