@@ -236,7 +236,7 @@ def test_a_workbook_names_the_missing_extra(saved, monkeypatch):
 
 
 def test_a_file_over_the_limit_can_only_be_sniffed(saved, monkeypatch):
-    monkeypatch.setattr("mouse_feats.data.cells.MAX_TABLE_BYTES", 1000)
+    monkeypatch.setattr("mouse_feats.data.cells._MAX_TABLE_BYTES", 1000)
     path = saved("\na;b\n" + "1;2\n" * 1000 + '"')
     assert read_cells(path, limit=2).rows == {2: ["a", "b"], 3: ["1", "2"]}
     with pytest.raises(DataError, match="limit"):

@@ -178,6 +178,14 @@ class Video:
         "`behavior` as it is written for this video: lower id first if it is undirected."
         return behavior.unordered() if behavior.action in self.undirected else behavior
 
+    def by_behavior(self, bouts: pd.DataFrame) -> dict[Behavior, list[Span]]:
+        "The frames of this video's `bouts`, in order, under each `canonical` behaviour."
+        found: dict[Behavior, list[Span]] = {}
+        for agent, target, action, start, stop in bouts[BOUT_COLUMNS[1:]].to_numpy().tolist():
+            behavior = self.canonical(Behavior.parse(agent, target, action))
+            found.setdefault(behavior, []).append((start, stop))
+        return {behavior: sorted(spans) for behavior, spans in found.items()}
+
     def points(self) -> Points:
         "Read the tracking file's rows."
         return read_points(self.tracking_path, self.cnt_frames)

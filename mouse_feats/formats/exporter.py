@@ -20,14 +20,20 @@ import pandas as pd
 
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike, atomic_file
-from ..data.bouts import BOUT_COLUMNS, Behavior, mouse_number, read_bouts
+from mouse_feats.data.bouts import (
+    BOUT_COLUMNS,
+    UNKNOWN,
+    Behavior,
+    frame_states,
+    mouse_number,
+    read_bouts,
+)
 from ..data.dataset import Dataset, open_split
-from ..data.spans import Span, common_spans, covered, merge_spans
+from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.tables import write_table
 from ..data.video import Video, check_name
 from .boris import UNSCORED
 from .labels import label_format
-from .observations import gaps
 
 # %% ../../nbs/07_formats/08_exporter.ipynb #f8b9333e
 def _animal_names(video: Video, mice: Iterable[int]) -> dict[int, str]:
@@ -70,6 +76,10 @@ class _Scored:
     animals: dict[int, str]
     spans: dict[Behavior, list[Span]]
 
+    @property
+    def unscored(self) -> list[Span]:
+        return without([(0, self.video.n_frames)], self.video.scored)
+
     def names(self, behavior: Behavior) -> tuple[str, str, str]:
         agent, target, action = behavior
         return self.animals[agent], "self" if agent == target else self.animals[target], action
@@ -110,11 +120,12 @@ def _gather(videos: Dataset, bouts: pd.DataFrame) -> list[_Scored]:
 # %% ../../nbs/07_formats/08_exporter.ipynb #2ba6c567
 def _frame_table(scored: _Scored) -> pd.DataFrame:
     frames, known = np.arange(scored.video.n_frames), scored.video.scored
-    unknown = ~covered(known, frames)
     columns: dict[str, Any] = {"frame": frames}
     for behavior, spans in scored.spans.items():
-        flags = covered(spans, frames).astype(np.int8)
-        columns[":".join(scored.names(behavior))] = pd.arrays.IntegerArray(flags, unknown)
+        states = frame_states(spans, known, frames)
+        columns[":".join(scored.names(behavior))] = pd.arrays.IntegerArray(
+            states, states == UNKNOWN
+        )
     if any(common_spans(spans, known) != spans for spans in scored.spans.values()):
         warnings.warn(
             f"{scored.name} has bouts in unscored time, which its table leaves empty. A BORIS "
@@ -129,7 +140,7 @@ def _boris_observation(scored: _Scored, date: str) -> dict[str, Any]:
     video = scored.video
     digits = 3 if video.fps <= 500 else 9  # BORIS keeps milliseconds
     states = {scored.names(behavior): spans for behavior, spans in scored.spans.items()}
-    states["", "", UNSCORED] = gaps(video.scored, video.n_frames)
+    states["", "", UNSCORED] = scored.unscored
     events = sorted(
         (round(frame / video.fps, digits), agent, action, target, "")
         for (agent, target, action), spans in states.items()
@@ -166,7 +177,7 @@ def _boris_project(videos: list[_Scored], name: str) -> dict[str, Any]:
     for one in videos:
         for agent, target, action in one.spans:
             targets.setdefault(action, []).extend(["self"] if agent == target else subjects)
-    if any(gaps(one.video.scored, one.video.n_frames) for one in videos):
+    if any(one.unscored for one in videos):
         targets[UNSCORED] = []
     blank = dict.fromkeys(["key", "description", "category", "excluded", "coding map"], "")
     ethogram = {}

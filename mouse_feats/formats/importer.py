@@ -7,221 +7,33 @@ __all__ = ['KEPT_SETTINGS', 'Imported', 'import_files']
 
 # %% ../../nbs/07_formats/08_importer.ipynb #6b9a3538
 import json
-import os
 import re
 import warnings
-import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
-from ..data.bouts import BOUT_COLUMNS, mouse_number
+from ..data.bouts import BOUT_COLUMNS
 from ..data.dataset import Dataset, load_dataset
-from ..data.swaps import read_swaps, undo_swaps
-from ..data.tables import read_table, require_columns, to_seconds
-from ..data.tracks import Tracks
+from ..data.swaps import read_swaps
 from ..data.video import Video, check_name
 from ..data.writer import Recording, write_dataset
+from .entries import Entry, EntryReader, read_facts
 from .options import ImportConfig, among, fold, refuse_unknown, renamed
-from .pairing import Pairing, Paths, pair_files, video_name
-from .pose import Pose, read_pose
+from .pairing import Pairing, Paths, pair_files
 from mouse_feats.formats.scoring import (
-    Cast,
-    Scoring,
     is_undirected,
     looked_for,
-    score_video,
     union_of,
 )
-from .subjects import cast_of, part_names, tracks_of
 
 # %% ../../nbs/07_formats/08_importer.ipynb #d78ddabd
-def _frame_rate(rates: Mapping[str, float | None], pose: Path, notes: list[str]) -> float:
-    if not (known := {source: rate for source, rate in rates.items() if rate}):
-        raise DataError(f"Nothing gives the frame rate of {pose}. Pass --fps, or its video.")
-    chosen = next(iter(known.values()))
-    if any(abs(rate / chosen - 1) > 5e-4 for rate in known.values()):
-        said = listed(f"{rate:.5g} by {source}" for source, rate in known.items())
-        notes.append(f"The frame rate of {pose.name} is {said}. The first is used.")
-    return chosen
-
-
-def _read_facts(path: PathLike | None, pairings: list[Pairing], notes: list[str]) -> dict[str, Any]:
-    "The row of the facts table for each video's name."
-    if path is None:
-        return {}
-    times = ["trial_start_s", "trial_stop_s"]
-    named = ["video_name", "resident", *(f"mouse{k}_name" for k in range(1, 9))]
-    table = read_table(path, text=named, columns=[*named, *times, "frames_per_second"])
-    require_columns(table.columns, ["video_name"], path)
-    if "frames_per_second" not in table:
-        table = table.rename(columns={"fps": "frames_per_second"})
-    ours = ["lab_id", "video_id", "cnt_frames", "behaviors_labeled", "scored_frames", "video_path"]
-    if taken := [name for name in (*ours, "undirected_actions") if name in table]:
-        raise DataError(f"{path} has the column {taken[0]}, which import fills in. Remove it.")
-    for column in {*times, "frames_per_second"} & set(table):
-        table[column] = to_seconds(table[column], path)
-    names, facts, strays = {fold(one.name): one.name for one in pairings}, {}, []
-    for number, row in table.iterrows():
-        cell = str(row["video_name"])
-        if (name := names.get(fold(cell)) or names.get(fold(video_name(cell)))) is None:
-            strays.append(cell)
-        elif name in facts:
-            raise DataError(f"{path}, row {number}: a second row for {name}. Keep one.")
-        else:
-            facts[name] = row.dropna().to_dict()
-    if not facts:
-        raise DataError(f"{path} has none of the videos {listed(names.values())}. Check its names.")
-    if strays:
-        notes.append(f"{path} has rows for videos that are not being imported: {listed(strays)}.")
-    if bare := [name for name in names.values() if name not in facts]:
-        notes.append(f"{path} has no row for {listed(bare)}.")
-    return facts
-
-# %% ../../nbs/07_formats/08_importer.ipynb #12ad5682
-_KEPT_BYTES = 2**30
-# These go into the dataset, and from there into a run, so that `predict` reads new files alike.
-KEPT_SETTINGS = ("min_confidence", "rename_parts", "rename_animals", "drop_animals")
-
-
-@dataclass(eq=False)
-class _Entry:
-    "One video on its way in."
-
-    pairing: Pairing
-    cast: Cast
-    parts: dict[str, str]
-    row: dict[str, Any]
-    scoring: Scoring | None
-    tracks: Tracks | None
-    swaps: pd.DataFrame | None
-
-
-@dataclass(eq=False)
-class _Reader:
-    "Reads one video after another, and remembers the names that it has met."
-
-    config: ImportConfig
-    root: Path
-    facts: Mapping[str, Any]
-    swaps: pd.DataFrame | None
-    casts: list[tuple[str, ...]]
-    spellings: dict[str, str]
-    notes: list[str]
-    parts: set[str] = field(default_factory=set)
-    animals: set[str] = field(default_factory=set)
-    kept: int = 0
-
-    def read(self, pairing: Pairing) -> _Entry:
-        config, path, labels = self.config, pairing.pose, pairing.labels
-        pose, facts = read_pose(path, animals=config.animals), self.facts.get(pairing.name, {})
-        self.notes += pose.notes
-        try:
-            cast = cast_of(pose, facts, self.casts, config)
-        except DataError as error:
-            raise DataError(f"{path}: {error}") from None
-        parts = part_names(pose.tracks.bodyparts, config, path)
-        if config.casts and not any(
-            {*map(fold, c)} == {*map(fold, cast.names)} for c in config.casts
-        ):
-            self.notes.append(
-                f"The animals of {path.name} are taken in the order {listed(cast.names)}; the "
-                f"model knew {listed(config.casts[0])}. If roles matter, give them with --facts."
-            )
-        self.casts.append(cast.names)
-        self.parts |= {
-            *pose.tracks.bodyparts,
-            *part_names(pose.tracks.bodyparts, _BARE, path).values(),
-        }
-        self.animals |= {*pose.names, *cast.names}
-        if config.min_confidence and pose.tracks.confidence is None:
-            self.notes.append(f"{path.name} has no confidence, so the cut-off does nothing to it.")
-
-        row: dict[str, Any] = {"video_name": pairing.name}
-        frames, filmed = len(pose.tracks.xy), None
-        if pairing.video is not None:
-            frames, filmed = self._film(pairing.video, path, frames, pose.format, row)
-        rates = {"the facts table": facts.get("frames_per_second"), "--fps": config.fps}
-        rates |= {"its video": filmed, "its labels": labels and labels.fps, "itself": pose.fps}
-        fps = _frame_rate(rates, path, self.notes)
-        row |= {"frames_per_second": fps, "video_duration_sec": frames / fps}
-        row |= {f"mouse{k}_name": name for k, name in enumerate(cast.names, 1)}
-        for column, value in facts.items():  # the table counts tracks in the pose file's order
-            if not (own := re.fullmatch(r"(mouse\d+)(_.+)", column)):
-                row.setdefault(column, value)
-            elif (k := mouse_number(own[1]) or 0) > len(pose.names) or not k:
-                raise DataError(f"{path} has {len(pose.names)} animals. Leave its {column} empty.")
-            elif pose.names[k - 1] in cast.tracks:
-                row.setdefault(f"mouse{cast.tracks.index(pose.names[k - 1]) + 1}{own[2]}", value)
-        row["import_settings"] = json.dumps({name: getattr(config, name) for name in KEPT_SETTINGS})
-        if not row.get("trial_start_s", 0) < row.get("trial_stop_s", np.inf):
-            raise DataError(
-                f"The trial of {pairing.name} stops before it starts. Correct its facts."
-            )
-
-        scoring = None
-        if labels is not None:
-            scoring = score_video(labels, cast, frames, fps, config, self.spellings, self.notes)
-            self.animals |= {*labels.events["agent"].dropna(), *labels.events["target"].dropna()}
-            row["scored_frames"] = None if scoring.scored == [(0, frames)] else scoring.scored
-        swaps = (
-            None
-            if self.swaps is None
-            else self.swaps[self.swaps["video_name"].map(fold) == fold(pairing.name)]
-        )
-        entry = _Entry(pairing, cast, parts, row | {"cnt_frames": frames}, scoring, None, swaps)
-        tracks = self.tracks(entry, pose)
-        seen = ~np.isnan(tracks.xy[..., 0])
-        if not seen.any():
-            raise DataError(f"{path} has no point left. Lower --min-confidence, or leave it out.")
-        made = repr((sorted(entry.row.items()), scoring and sorted(scoring.bouts), parts))
-        entry.row["tracks_digest"] = f"crc{zlib.crc32(tracks.xy.data):08x}-{np.count_nonzero(seen)}"
-        entry.row["import_digest"] = f"crc{zlib.crc32(made.encode()):08x}"
-        self.kept += 2 * tracks.xy.nbytes
-        return replace(entry, tracks=tracks) if self.kept < _KEPT_BYTES else entry
-
-    def tracks(self, entry: _Entry, pose: Pose | None = None) -> Tracks:
-        pose = pose or read_pose(entry.pairing.pose, animals=self.config.animals)
-        frames, cut = entry.row["cnt_frames"], self.config.min_confidence
-        tracks = tracks_of(pose, entry.cast, entry.parts, frames, cut)
-        return (
-            tracks if entry.swaps is None or entry.swaps.empty else undo_swaps(tracks, entry.swaps)
-        )
-
-    def _film(
-        self, video: Path, pose: Path, frames: int, kind: str, row: dict[str, Any]
-    ) -> tuple[int, float]:
-        "The length and rate that `video` gives, with its facts added to `row`."
-        from mouse_feats.video.reader import VideoReader
-
-        with VideoReader(video) as reader:
-            length, fps, (height, width) = len(reader), reader.fps, reader.size
-        sparse = any(
-            word in kind.lower() for word in ("sleap", "tidy", "nwb")
-        )  # they end at an animal
-        if length != frames and not (sparse and length > frames):
-            problem = f"{pose} has {frames} frames, and {video.name} has {length}."
-            if abs(length - frames) > max(fps, 0.01 * frames):
-                raise DataError(f"{problem} Give the video that was tracked, or leave it out.")
-            self.notes.append(problem)
-        try:
-            place = Path(os.path.relpath(video.resolve(), self.root.resolve())).as_posix()
-        except ValueError:  # on another drive
-            place = str(video)
-        row |= {"video_path": place, "video_width_pix": width, "video_height_pix": height}
-        return max(length, frames), fps
-
-
-_BARE = ImportConfig()
-
-# %% ../../nbs/07_formats/08_importer.ipynb #2c9688cc
 def _named_swaps(path: PathLike, old: list[Video]) -> pd.DataFrame:
     "The swaps, each with a video_name: its own, or that of the video with its id."
     table, names = read_swaps(path), {v.video_id: v.fact("video_name") for v in old}
@@ -229,7 +41,7 @@ def _named_swaps(path: PathLike, old: list[Video]) -> pd.DataFrame:
     return table.assign(video_name=table["video_name"].astype(object).fillna(by_id))
 
 
-def _refuse_slips(reader: _Reader, pairings: list[Pairing], swaps: PathLike | None) -> None:
+def _refuse_slips(reader: EntryReader, pairings: list[Pairing], swaps: PathLike | None) -> None:
     "Refuse settings that name nothing in the files."
     config, scorings = reader.config, [one.labels for one in pairings if one.labels]
     if not config.skeleton:  # a model's settings may name what these files lack
@@ -260,12 +72,12 @@ def _refuse_slips(reader: _Reader, pairings: list[Pairing], swaps: PathLike | No
             raise DataError(f"{swaps} is of other videos: {listed(stray)}. Check its video_name.")
         reader.notes.append(f"{swaps} has swaps of videos not imported here: {listed(stray)}.")
 
-
+# %% ../../nbs/07_formats/08_importer.ipynb #12ad5682
 def _place(
-    entries: list[_Entry], root: Path, split: str, overwrite: bool, declared: bool, old: list[Video]
-) -> tuple[list[_Entry], list[str]]:
+    entries: list[Entry], root: Path, split: str, overwrite: bool, declared: bool, old: list[Video]
+) -> tuple[list[Entry], list[str]]:
     "Give each entry its id. Returns those to write, and the names of those that are there already."
-    taken, new, present = {video.video_id for video in old}, list[_Entry](), list[str]()
+    taken, new, present = {video.video_id for video in old}, list[Entry](), list[str]()
     rows = [video.row for video in old if video.split == split]
     for entry in entries:
         row, name = entry.row, entry.pairing.name
@@ -300,6 +112,10 @@ def _place(
         rows.append(row)
         new.append(entry)
     return new, present
+
+# %% ../../nbs/07_formats/08_importer.ipynb #2c9688cc
+# These go into the dataset, and from there into a run, so that `predict` reads new files alike.
+KEPT_SETTINGS = ("min_confidence", "rename_parts", "rename_animals", "drop_animals")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -339,14 +155,15 @@ def import_files(
     old = [v for s in splits if (root / f"{s}.csv").exists() for v in load_dataset(root, s)]
     pairings = pair_files(pose, labels, videos, pairs, notes)
     casts = [tuple(names) for names in (*config.casts, *(video.names for video in old))]
-    reader = _Reader(
+    reader = EntryReader(
         config,
         root,
-        _read_facts(facts, pairings, notes),
+        read_facts(facts, pairings, notes),
         None if swaps is None else _named_swaps(swaps, old),
         casts,
         {fold(behavior.action): behavior.action for video in old for behavior in video.labeled},
         notes,
+        json.dumps({name: getattr(config, name) for name in KEPT_SETTINGS}),
     )
     strict = config.model_copy()
     config.skeleton = config.skeleton or sorted({part for v in old for part in v.bodyparts})
@@ -401,7 +218,7 @@ def import_files(
 
 
 def _account(
-    entries: list[_Entry], new: list[_Entry], present: list[str], root: Path, split: str
+    entries: list[Entry], new: list[Entry], present: list[str], root: Path, split: str
 ) -> Iterator[str]:
     for entry in entries:
         row, bouts = entry.row, f", {len(entry.scoring.bouts)} bouts" if entry.scoring else ""

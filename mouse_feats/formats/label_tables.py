@@ -16,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
-from ..data.spans import merge_spans
+from ..data.spans import merge_spans, without
 from ..data.tables import refuse_rows, to_numbers, to_seconds
 from ..data.tracks import MAX_FRAMES
 from mouse_feats.formats.observations import (
@@ -27,7 +27,6 @@ from mouse_feats.formats.observations import (
     column_key,
     event_table,
     first_fault,
-    gaps,
 )
 
 # %% ../../nbs/07_formats/05_label_tables.ipynb #914ff3a1
@@ -60,7 +59,9 @@ def read_caltech(rows: Rows, source: Path) -> list[Observation]:
     unscored = merge_spans(
         gap
         for name in {event.channel for event in events}
-        for gap in gaps((int(e.start), int(e.stop)) for e in events if e.channel == name)
+        for gap in without(
+            [(0, MAX_FRAMES)], ((int(e.start), int(e.stop)) for e in events if e.channel == name)
+        )
     )
     observation = Observation(
         None,

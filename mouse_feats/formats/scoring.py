@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from ..core.errors import DataError, listed
 from ..data.bouts import Behavior, mouse_number
-from ..data.spans import Span, common_spans
-from .observations import Observation, gaps
+from ..data.spans import Span, common_spans, without
+from .observations import Observation
 from .options import ImportConfig, among, fold, renamed
 
 # %% ../../nbs/07_formats/07_scoring.ipynb #5f60129c
@@ -159,7 +159,7 @@ def score_video(
     def animal(cell: object) -> str | None:
         return renamed(cell, config.rename_animals) if isinstance(cell, str) and cell else None
 
-    unknown = gaps(labels.scored_frames(fps, frames), frames)
+    unknown = without([(0, frames)], labels.scored_frames(fps, frames))
     bouts, last = [], 0
     for event in labels.in_frames(fps).to_dict("records"):
         action, span = action_of(event["action"]), (event["start_frame"], event["stop_frame"])
@@ -191,7 +191,8 @@ def score_video(
             stated[filled].append(_behavior(agent, target, action, cast, config))
         except DataError as error:
             raise DataError(f"{labels.source}, the column of '{text}': {error}") from None
-    return Scoring(bouts, gaps(unknown, frames), actions, (*stated[True],), (*stated[False],))
+    scored = without([(0, frames)], unknown)
+    return Scoring(bouts, scored, actions, (*stated[True],), (*stated[False],))
 
 # %% ../../nbs/07_formats/07_scoring.ipynb #af62e251
 def _everyone(action: str, cast: Cast, config: ImportConfig) -> list[Behavior]:

@@ -19,10 +19,10 @@ from tqdm import tqdm
 from ..batching.shard_writer import read_metadata, write_shards
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
-from ..data.bouts import Behavior
+from ..data.bouts import UNKNOWN, Behavior, frame_states
 from ..data.dataset import Dataset, open_split
 from ..data.film import open_film
-from ..data.spans import covered
+from ..data.spans import Span
 from ..data.tracks import Tracks
 from ..data.video import Video
 from ..video.reader import VideoReader
@@ -74,24 +74,21 @@ def _labels(
     video: Video, mice: list[int], frames: NDArray[np.int64], layout: ShardLayout
 ) -> Iterator[NDArray[np.int8]]:
     table = video.bouts()
-    spans: dict[Behavior, list[tuple[int, int]]] = {}
+    spans: dict[Behavior, list[Span]] = {}
     if table is not None:
-        spans, unlisted = {video.canonical(one): [] for one in video.labeled}, set()
-        for _, agent, target, action, start, stop in table.to_numpy().tolist():
-            if (one := video.canonical(Behavior.parse(agent, target, action))) in spans:
-                spans[one].append((start, stop))
-            else:
-                unlisted.add(",".join(one.names))
-        if unlisted:
+        found = video.by_behavior(table)
+        spans = {one: found.get(one, []) for one in map(video.canonical, video.labeled)}
+        if unlisted := [str(one) for one in found if one not in spans]:
             problem = f"Video {video.video_id} has bouts that behaviors_labeled does not list"
             message = f"{problem}, which stay unknown: {listed(sorted(unlisted))}."
             warnings.warn(message, DataWarning, stacklevel=2)
+    scored = video.scored
     for some in np.array_split(frames, len(frames) // 1024 + 1):  # so that memory stays flat
         shape = (len(some), layout.animals, layout.animals, len(layout.actions))
-        labels, scored = np.full(shape, -1, np.int8), covered(video.scored, some)
+        labels = np.full(shape, UNKNOWN, np.int8)
         for (agent, target, action), own in spans.items():
             a, t, k = mice.index(agent), mice.index(target), layout.actions.index(action)
-            labels[scored, a, t, k] = covered(own, some[scored])
+            labels[:, a, t, k] = frame_states(own, scored, some)
             if action in video.undirected:
                 labels[:, t, a, k] = labels[:, a, t, k]
         yield from labels

@@ -10,7 +10,6 @@ import threading
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,12 +31,7 @@ class DeviceIndex:
 
     def __init__(self, index: TrackIndex, device: torch.device) -> None:
         self._index, self._device = index, device
-        (videos, row), (mice, column) = (
-            np.unique(ids, return_inverse=True) for ids in np.array(index.keys, np.int64).T
-        )
-        tracks = np.full((len(videos), len(mice)), -1, np.int64)
-        tracks[row, column] = np.arange(len(row))
-        self._tables = [torch.tensor(table, device=device) for table in (videos, mice, tracks)]
+        self._tables = [torch.tensor(table, device=device) for table in index.tables]
         self._unread: deque[tuple[Tensor, torch.cuda.Event | None, Tensor]] = deque()
         self._reading = threading.Lock()
 

@@ -53,6 +53,11 @@ class TrackIndex:
         self._tracks = np.full((len(self._videos), len(self._mice)), -1, np.int64)
         self._tracks[row, column] = np.arange(len(self.keys))
 
+    @property
+    def tables(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+        "The video ids and the mice, both sorted, and the track [videos, mice] of each, or -1."
+        return self._videos, self._mice, self._tracks
+
     def extent(self, video_id: int) -> Extent:
         "The mice, length and rate of a video."
         if (key := int(video_id)) not in self.extents:
