@@ -76,6 +76,8 @@ def without(env, name):
         (BATCH | {"SLURM_STEPID": "4294967290", "SLURM_STEP_NUM_TASKS": "8"}, SINGLE),
         (BATCH | {"SLURM_STEP_ID": str(0xFFFFFFFB)}, SINGLE),  # slurm.h: the batch step
         (BATCH | {"SLURM_STEP_ID": str(0xFFFFFFFC)}, SINGLE),  # and the extern step
+        (BATCH | {"SLURM_STEP_ID": "-5"}, SINGLE),  # the batch step, printed with %d
+        (without(BATCH, "SLURM_NTASKS") | {"SLURM_STEPID": "-5"}, SINGLE),
         (TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN | TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN, ("slurm", 3, 8, 1)),

@@ -19,7 +19,7 @@ from ..core.errors import DataError
 Launcher = Literal["torchrun", "slurm", "single", "other"]
 _Environment = Mapping[str, str]
 _STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
-# SLURM keeps higher ids for steps that are no team of tasks, such as the shell of salloc.
+# SLURM keeps higher ids for steps that are no team of tasks, such as a batch script's shell.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
 
 
@@ -44,7 +44,11 @@ def env_number(env: _Environment, *names: str, low: int = 0, high: float = math.
 
 
 def _step(env: _Environment) -> int:
-    return env_number(env, *_STEP[:2]) if any(map(env.get, _STEP[:2])) else 0
+    "The step's id, or 0. SLURM writes some of its 32-bit ids with a sign: 0xFFFFFFFB as -5."
+    text = next(filter(None, map(env.get, _STEP[:2])), "")
+    if re.fullmatch(r"-[0-9]{1,9}", text):
+        return int(text) % 2**32
+    return env_number(env, *_STEP[:2]) if text else 0
 
 
 def find_place(env: _Environment) -> tuple[Launcher, int, int, int]:
