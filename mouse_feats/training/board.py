@@ -8,7 +8,6 @@ __all__ = ['writer_log', 'log_settings']
 # %% ../../nbs/03_training/06_board.ipynb #5e2c793c
 import contextlib
 import json
-import random
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from ..core.devices import get_rank
 from ..core.errors import DataError
+from .checkpoints import RandomState
 from .distributed import unwrap
 from .meters import AverageMeterDict
 from .pictures import heatmap
@@ -53,18 +53,14 @@ def _histogram(writer: "SummaryWriter", tag: str, tensor: object, step: int) -> 
 @contextlib.contextmanager
 def _observing(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = [device] if device.type == "cuda" else []
     try:
         for module, _ in modes:  # not `eval()`, whose overrides may change more than the flag
             module.training = False
-        with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"):
+        with torch.no_grad(), RandomState(device).kept():
             yield
     finally:
         for module, mode in modes:
             module.training = mode
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def _frame(clip: Any, index: int) -> NDArray[np.uint8]:

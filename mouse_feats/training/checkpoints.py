@@ -9,123 +9,29 @@ __all__ = ['RandomState', 'save_model', 'load_model']
 import argparse
 import contextlib
 import copy
-import dataclasses
-import glob
-import hashlib
-import io
 import os
 import random
-import types
-import warnings
-import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import pydantic
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, listed
-from ..core.files import PathLike, atomic_file, check_stamp
+from ..core.files import PathLike
 from .arguments import settings_of
+from mouse_feats.training.checkpoint_file import (
+    checksum,
+    plain_settings,
+    plain_state,
+    read_checkpoint,
+    write_checkpoint,
+)
 from .distributed import on_rank_zero, unwrap
-
-# %% ../../nbs/03_training/04_checkpoints.ipynb #13d7c4eb
-_VERSION = 1
-
-
-def _plain(item: Any, other: Callable[[Any], Any]) -> Any:
-    "`item` as CPU tensors, numbers, text and containers; `other` converts anything else."
-    if item is None or type(item) in (bool, int, float, str, bytes):
-        return item
-    if isinstance(item, Tensor):
-        return item.detach().cpu()
-    if isinstance(item, np.generic | np.ndarray):
-        return _plain(item.tolist(), other)
-    if isinstance(item, Mapping):
-        pairs = {_plain(key, other): _plain(value, other) for key, value in item.items()}
-        return Counter(pairs) if isinstance(item, Counter) else pairs
-    if isinstance(item, list | tuple):
-        values = [_plain(value, other) for value in item]
-        return values if isinstance(item, list) else tuple(values)
-    return other(item)
-
-
-def _as_setting(item: Any) -> Any:
-    if isinstance(item, pydantic.BaseModel):
-        return item.model_dump(mode="json")
-    if isinstance(item, argparse.Namespace | types.SimpleNamespace):
-        return _plain(vars(item), _as_setting)
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return _plain(dataclasses.asdict(item), _as_setting)
-    return sorted(map(str, item)) if isinstance(item, set | frozenset) else str(item)
-
-
-def _refuse(item: Any) -> Any:
-    raise DataError(
-        f"A checkpoint cannot hold a {type(item).__name__}, as loading it could run code. "
-        "Make state_dict return only tensors, numbers, text, lists and dicts."
-    )
-
-
-def _pieces(item: Any) -> Iterator[Any]:
-    if isinstance(item, Tensor):
-        yield f"{item.dtype}{list(item.shape)}".encode()
-        dense = item.dequantize() if item.is_quantized else item.to_dense()
-        flat = dense.resolve_conj().resolve_neg().reshape(-1)
-        if flat.stride(0) != 1:
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        yield flat.view(torch.uint8).numpy()
-    elif isinstance(item, Mapping | list | tuple):
-        yield f"{type(item).__name__}{len(item)}".encode()
-        for part in item.items() if isinstance(item, Mapping) else item:
-            yield from _pieces(part)
-    else:
-        yield f"{item!a},".encode()
-
-
-def _digest(content: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256()
-    for piece in _pieces({key: value for key, value in content.items() if key != "sha256"}):
-        digest.update(piece)
-    return digest.hexdigest()
-
-
-def _holds_objects(path: Path) -> bool:
-    "Whether `path` is intact and names classes or functions. Nothing in it is run."
-    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-        intact = archive.testzip() is None
-        return intact and bool(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    return False
-
-
-def _read(path: Path) -> dict[str, Any]:
-    damaged = f"{path} is damaged, or is no checkpoint. Restore it from a copy, or train afresh."
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise DataError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    try:
-        with file, warnings.catch_warnings(action="ignore"):
-            content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception:  # damage surfaces as almost any error
-        if _holds_objects(path):
-            raise DataError(
-                f"{path} holds pickled Python objects, which are never loaded as they can run "
-                "code. Use a checkpoint written by save_model."
-            ) from None
-        raise DataError(damaged) from None
-    check_stamp(content, path, "checkpoint", _VERSION)
-    if content.get("sha256") != _digest(content):
-        raise DataError(damaged)
-    return content
 
 # %% ../../nbs/03_training/04_checkpoints.ipynb #248fa26d
 class RandomState:
@@ -226,30 +132,21 @@ def save_model(
     """
     path, model = _path(args, file_name), unwrap(model)
     own = _own_parts(model, random_state, per_rank)
-    ranks = [_plain({name: part.state_dict() for name, part in own.items()}, _refuse)]
+    ranks = [plain_state({name: part.state_dict() for name, part in own.items()})]
 
     def write() -> None:
         shared = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
         settings = {} if isinstance(args, str | os.PathLike) else settings_of(args)
         content = {
-            "format": "mouse_feats.checkpoint",
-            "format_version": _VERSION,
             "global_step": int(global_step),
-            "args": _plain(settings, _as_setting),
-            "identity": _plain(identity or {}, _as_setting),
+            "args": plain_settings(settings),
+            "identity": plain_settings(identity or {}),
             "model": {_bare_name(model, k): value for k, value in model.state_dict().items()},
             **{name: part.state_dict() for name, part in shared.items() if part is not None},
             "optimized": _optimized(optimizer),
             "classes": {name: type(part).__name__ for name, part in shared.items()},
         }
-        content = _plain(content, _refuse) | {"ranks": ranks}
-        stored = io.BytesIO()  # so that a full disk is an OSError, which torch's writer hides
-        torch.save(content | {"sha256": _digest(content)}, stored)
-        with atomic_file(path) as draft:
-            drafts = f".{glob.escape(path.stem[:100])}.{'?' * 8}.partial{glob.escape(path.suffix)}"
-            for leftover in path.parent.glob(drafts):
-                leftover.unlink(missing_ok=True)
-            draft.write_bytes(stored.getbuffer())
+        write_checkpoint(path, plain_state(content) | {"ranks": ranks})
 
     if own and get_world_size() > 1:
         ranks *= get_world_size()
@@ -267,7 +164,7 @@ def _differences(saved: Any, now: Any, name: str = "") -> Iterator[str]:
                 yield from _differences(saved[key], now[key], inner)
             else:
                 yield f"{inner} is {'new' if key in now else 'gone'}"
-    elif _digest({"": saved}) != _digest({"": now}):
+    elif checksum({"": saved}) != checksum({"": now}):
         before, after = repr(saved), repr(now)
         short = len(before) + len(after) < 120
         yield f"{name} was {before} and is now {after}" if short else f"{name} has changed"
@@ -294,8 +191,8 @@ def load_model(
     `identity`, if given, must equal the one saved. After a refusal everything is as it was.
     """
     path, model = _path(args, file_name), unwrap(model)
-    content, own = _read(path), _own_parts(model, random_state, per_rank)
-    now = content["identity"] if identity is None else _plain(identity, _as_setting)
+    content, own = read_checkpoint(path), _own_parts(model, random_state, per_rank)
+    now = content["identity"] if identity is None else plain_settings(identity)
     changes = list(_differences(content["identity"], now))
     if own and content["ranks"][0]:
         changes += _differences(len(content["ranks"]), get_world_size(), "the number of processes")

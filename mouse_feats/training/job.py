@@ -19,6 +19,7 @@ import torch
 from ..core.errors import DataError, DataWarning
 from ..core.files import PathLike, sole_writer
 from .distributed import ProcessInfo, on_rank_zero, process_group
+from .loop import CHECKPOINT
 
 # %% ../../nbs/03_training/11_job.ipynb #0535e4ca
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Job:
 
     def _loops(self) -> list[Path]:
         folds = [p for p in self.out.glob("fold_*") if re.fullmatch(r"fold_\d+", p.name)]
-        return [folder for folder in (self.out, *folds) if (folder / "checkpoint.pth").exists()]
+        return [folder for folder in (self.out, *folds) if (folder / CHECKPOINT).exists()]
 
     def _continues(self) -> bool:
         "Whether there is a loop to go on with. A folder that is taken is refused."
@@ -55,7 +56,7 @@ class Job:
         def take() -> None:
             self._stack.enter_context(sole_writer(self.out))
             for folder in [] if self._continues() else self._loops():
-                (folder / "checkpoint.pth").unlink()
+                (folder / CHECKPOINT).unlink()
                 shutil.rmtree(folder / "events", ignore_errors=True)
                 with contextlib.suppress(OSError):
                     folder.rmdir()
