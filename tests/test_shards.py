@@ -24,10 +24,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from mouse_feats.batching.decoders import decode_file
+from mouse_feats.batching.decoders import _decode_file
 from mouse_feats.batching.shard_reading import read_shard
+from mouse_feats.batching.shard_stream import _deal
 from mouse_feats.batching.shard_writer import write_shards
-from mouse_feats.batching.shards import _deal, shard_loader
+from mouse_feats.batching.shards import shard_loader
 from mouse_feats.core.errors import DataError, DataWarning
 
 
@@ -312,9 +313,9 @@ def test_fields_decode_to_what_was_stored(tmp_path):
 )
 def test_arrays_decode_as_numpy_loads_them(array, transposed):
     data = encoded(array.T if transposed else array)
-    np.testing.assert_array_equal(decode_file("x.npy", data).numpy(), np.load(io.BytesIO(data)))
+    np.testing.assert_array_equal(_decode_file("x.npy", data).numpy(), np.load(io.BytesIO(data)))
     with pytest.raises(ValueError, match=r"size|EOF"):
-        decode_file("x.npy", data[:-1])
+        _decode_file("x.npy", data[:-1])
 
 
 def test_optional_unstacked_and_replaced_fields(tmp_path):
@@ -369,7 +370,7 @@ def test_a_jpeg_mask_leaves_out_the_specks_of_compression(colour):
     stored = io.BytesIO()
     pixels = np.multiply.outer(mask, colour).astype(np.uint8)
     Image.fromarray(pixels).save(stored, "JPEG", quality=90)
-    assert decode_file("mask.jpg", stored.getvalue()).tolist() == mask.tolist()
+    assert _decode_file("mask.jpg", stored.getvalue()).tolist() == mask.tolist()
 
 
 @pytest.mark.parametrize("name", ["transform", "gpu_transform"])

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from .collation import collate
+from .collation import as_it_is, collate
 from .config import DatasetConfig
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, listed
@@ -145,10 +145,6 @@ class _Files(Dataset[Sample]):
             return self.recipe.join([self._load(ticket) for ticket in tickets])
 
 
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
 def file_loader(
     config: DatasetConfig, recipe: Recipe, *, train: bool, seed: int, start_method: str | None
 ) -> DataLoader[Any]:
@@ -168,7 +164,7 @@ def file_loader(
         batch_size=config.batch_size,  # by keyword, or Lightning cannot rebuild it to predict
         sampler=tickets,
         num_workers=workers,
-        collate_fn=_as_it_is,
+        collate_fn=as_it_is,
         pin_memory=config.pin_memory and not recipe.debug and torch.cuda.is_available(),
         drop_last=train and config.drop_last,
         multiprocessing_context=start_method if workers else None,

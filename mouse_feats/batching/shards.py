@@ -7,176 +7,35 @@ __all__ = ['shard_loader']
 
 # %% ../../nbs/06_batching/08_shards.ipynb #bbd72e35
 import contextlib
-import itertools
-import random
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-import webdataset as wds
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader
 
-from .collation import collate
-from .decoders import SampleDecoder, UndecodableSample
+from .collation import as_it_is
+from .decoders import SampleDecoder
 from .prefetch import DataPrefetcher
-from .shard_reading import count_samples, find_shards, read_shard, read_span
+from .shard_reading import count_samples, find_shards, read_shard
+from .shard_stream import ShardStream, stretch
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
-
-# %% ../../nbs/06_batching/08_shards.ipynb #f20a20ef
-def _share(total: int, part: int, parts: int) -> range:
-    "Stretch `part` of `total` samples cut into `parts`."
-    return range(total * part // parts, total * (part + 1) // parts)
-
-
-def _deal(
-    total: int, batch_size: int, rank: int, world: int, partial: bool, in_step: bool
-) -> tuple[range, list[int]]:
-    "The samples that `rank` reads in an epoch, and the sizes of its batches."
-    span = _share(total, rank, world)
-    if not partial:
-        return span, [batch_size] * ((total // world if in_step else len(span)) // batch_size)
-    full, rest = divmod(len(span), batch_size)
-    sizes = [batch_size] * full + [rest] * bool(rest)
-    if not in_step or len(sizes) * batch_size * world >= total:
-        return span, sizes
-    if len(span) > len(sizes):
-        return span, [*sizes[:-1], batch_size - batch_size // 2, batch_size // 2]
-    start = max(span.start - 1, 0)  # nothing to halve: take one of a neighbour's as well
-    return range(start, start + len(span) + 1), [*sizes, 1]
-
-# %% ../../nbs/06_batching/08_shards.ipynb #bea4a861
-_Batch = dict[str, Any]
-
-
-@dataclass
-class _Stream(IterableDataset[Any]):
-    "What one worker does. Yields batches, and errors as values so that they arrive as worded."
-
-    counts: dict[Path, int]
-    decoder: SampleDecoder
-    transform: Callable[[_Batch], Any] | None
-    batch_size: int
-    infinite: bool
-    partial: bool
-    in_step: bool
-    sample_shuffle: int
-    tar_shuffle: int
-    seed: int
-    skip: bool
-    position: torch.Tensor  # epoch, rank, world size
-
-    def deal(self, rank: int, world: int) -> tuple[range, list[int]]:
-        total = sum(self.counts.values())
-        return _deal(total, self.batch_size, rank, world, self.partial, self.in_step)
-
-    def _read(self, span: range, *when: int) -> Iterator[dict[str, Any]]:
-        shards: Any = iter(self.counts.items())
-        if self.tar_shuffle > 1:
-            rng = random.Random(f"{self.seed} {when}")
-            shards = wds.shuffle(self.tar_shuffle, self.tar_shuffle, rng)(shards)
-        samples = read_span(shards, span, self.decoder.needs)
-        if self.sample_shuffle > 1:
-            rng = random.Random(f"{self.seed} {when} {span}")
-            # The first sample leaves once 1,000 are in, and the buffer goes on filling.
-            samples = wds.shuffle(self.sample_shuffle, 1000, rng)(samples)
-        return samples
-
-    def _batches(
-        self, epoch: int, rank: int, world: int, worker: int, workers: int
-    ) -> Iterator[tuple[str, Any]]:
-        damaged: list[str] = []
-
-        def decoded(span: range, lap: int) -> Iterator[dict[str, Any]]:
-            for sample in self._read(span, epoch, lap):
-                try:
-                    yield self.decoder(sample)
-                except UndecodableSample as error:
-                    if not self.skip:
-                        raise
-                    damaged.append(str(error))
-
-        def endless() -> Iterator[dict[str, Any]]:
-            total = sum(self.counts.values())
-            span = _share(total, rank * workers + worker, world * workers) or range(total)
-            for lap in itertools.count():
-                served = 0
-                for sample in decoded(span, lap):
-                    served += 1
-                    yield sample
-                if not served and len(span) == total:
-                    raise DataError(f"No sample can be decoded. The last: {damaged[-1]}")
-                span = span if served else range(total)
-
-        sizes: Iterable[int]
-        if self.infinite:
-            samples, sizes = endless(), itertools.repeat(self.batch_size)
-        else:
-            span, all_sizes = self.deal(rank, world)
-            sizes = all_sizes[worker::workers]
-            start = span.start + sum(sum(all_sizes[other::workers]) for other in range(worker))
-            # The last busy worker also reads the leftovers, so chance picks what is dropped.
-            stop = span.stop if worker == min(workers, len(all_sizes)) - 1 else start + sum(sizes)
-            samples = decoded(range(start, stop), 0)
-        try:
-            for size in sizes:
-                group = list(itertools.islice(samples, size))
-                if len(group) == size or (group and self.partial):
-                    yield "batch", self._batch(group)
-                while damaged:
-                    yield "damaged", damaged.pop()
-            for _ in samples:  # a shard's end is only checked by reading up to it
-                pass
-            yield from (("damaged", message) for message in damaged)
-        except DataError as error:
-            if get_worker_info() is None:
-                raise
-            yield "error", str(error)
-
-    def _batch(self, samples: list[dict[str, Any]]) -> Any:
-        try:
-            batch = collate(samples)
-        except DataError as error:
-            keys = listed((f"{i}: {s['non']['__key__']}" for i, s in enumerate(samples)), 64)
-            raise DataError(
-                f"{error} A field whose shape varies goes in `unstacked`, and one that only some "
-                f"samples have in `optional`. The batch's samples are {keys}."
-            ) from error
-        if self.transform is not None and (batch := self.transform(batch)) is None:
-            raise DataError("transform gave None. Return the batch.")
-        return batch
-
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        epoch, rank, world = self.position.tolist()
-        info = get_worker_info()
-        if info is None:
-            return self._batches(epoch, rank, world, 0, 1)
-        seed = random.Random(f"{self.seed} {epoch} {rank} {info.id}").getrandbits(32)
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        torch.manual_seed(seed)
-        return self._batches(epoch, rank, world, info.id, info.num_workers)
-
-
-def _as_it_is(item: Any) -> Any:
-    return item
 
 # %% ../../nbs/06_batching/08_shards.ipynb #951691c5
 class _ShardBatches:
     "The loader inside the prefetcher. Each iteration is the next epoch."
 
     def __init__(
-        self, stream: _Stream, place: tuple[int, int] | None, damaged: list[str], **options: Any
+        self, stream: ShardStream, place: tuple[int, int] | None, damaged: list[str], **options: Any
     ) -> None:
         self._stream, self._place = stream, place
         # With a generator of its own, a DataLoader leaves torch's global one alone.
         self._loader = DataLoader(
-            stream, batch_size=None, collate_fn=_as_it_is, generator=torch.Generator(), **options
+            stream, batch_size=None, collate_fn=as_it_is, generator=torch.Generator(), **options
         )
         self.epoch = 0
         self.batch_size = stream.batch_size
@@ -206,7 +65,7 @@ class _ShardBatches:
                     f"{self.num_samples} samples do not fill a batch of {self.batch_size} on each "
                     f"of {world} rank(s). Lower batch_size, or pass partial_batches=True."
                 )
-            if len(span) > len(_share(self.num_samples, rank, world)):
+            if len(span) > len(stretch(self.num_samples, rank, world)):
                 warnings.warn(
                     f"Rank {rank} repeats one of the {self.num_samples} samples each epoch, to "
                     "make as many steps as the others. For evaluation, pass in_step=False.",
@@ -266,7 +125,7 @@ def shard_loader(
     batch_size: int,
     *,
     num_workers: int = 0,
-    transform: Callable[[_Batch], Any] | None = None,
+    transform: Callable[[dict[str, Any]], Any] | None = None,
     gpu_transform: Callable[[Any], Any] | None = None,
     infinite: bool = False,
     shuffle: bool = True,
@@ -340,7 +199,7 @@ def shard_loader(
             stacklevel=2,
         )
     position = torch.zeros(3, dtype=torch.int64, device="cpu")
-    stream = _Stream(
+    stream = ShardStream(
         counts=counts,
         decoder=decoder,
         transform=transform,
