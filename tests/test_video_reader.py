@@ -18,6 +18,7 @@ from av.video.reformatter import VideoReformatter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from PIL import ExifTags, Image
 from torch.utils.data import DataLoader
 
 from mouse_feats.core.errors import DataError
@@ -309,6 +310,16 @@ def test_a_colour_space_that_ffmpeg_cannot_convert_names_the_file(tmp_path, colo
     path = flat_video(tmp_path / "a.mp4", (100, 90, 180), colorspace=colorspace)
     with pytest.raises(DataError, match=r"colours of .*a\.mp4 cannot be turned to RGB"):
         VideoReader(path)[0]
+
+
+def test_frames_that_carry_a_cameras_exif(tmp_path):
+    """PyAV before 18.1.1 raises on side data of a kind that it has no name for."""
+    exif, path = Image.Exif(), tmp_path / "camera.mjpeg"
+    exif[ExifTags.Base.Make] = "a camera"
+    with path.open("wb") as file:
+        for n in range(5):
+            Image.fromarray(picture(n, (48, 64))).save(file, "JPEG", exif=exif)
+    assert numbers(VideoReader(path)[:]) == [0, 1, 2, 3, 4]
 
 
 POSITION = st.integers(-N, N - 1)
