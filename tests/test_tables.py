@@ -20,9 +20,9 @@ from pandas.testing import assert_frame_equal
 
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.bouts import BOUT_COLUMNS, check_bouts_path, read_bouts, write_bouts
+from mouse_feats.data.cells import read_cells
 from mouse_feats.data.dataset import load_dataset
 from mouse_feats.data.tables import (
-    read_cells,
     read_table,
     to_numbers,
     to_seconds,

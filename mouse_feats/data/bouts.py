@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError
 from ..core.files import PathLike
+from .cells import read_cells
 from .spans import Span, covered
 from mouse_feats.data.tables import (
     find_header,
-    read_cells,
     read_table,
     refuse_rows,
     require_columns,

@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
 from ..core.files import PathLike, atomic_file
-from .cells import Cells as Cells
-from .cells import read_cells as read_cells
+from .cells import Cells, read_cells
 
 # %% ../../nbs/01_data/00_tables.ipynb #71335a6b
 _FORMULA = r"'*[=+\-@\t\r]"

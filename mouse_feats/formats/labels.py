@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
-from ..data.tables import read_cells
+from ..data.cells import read_cells
 from .boris_export import boris_layout, read_boris_export
 from .boris_project import GZIP_MARK, read_boris_project
 from mouse_feats.formats.label_tables import (

@@ -23,7 +23,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
-from ..data.tables import Cells, read_cells, refuse_rows, to_numbers
+from ..data.cells import Cells, read_cells
+from ..data.tables import refuse_rows, to_numbers
 from ..data.tracks import check_size, read_parquet
 from .detections import Detections, frame_numbers
 
