@@ -14,8 +14,8 @@ test: .venv/.dev
 test-all: .venv/.heavy .venv/.triton-$(TRITON)
 	tools/check.sh --all
 
-# The site shows each notebook's source and stored outputs, and runs nothing. nbdev_docs is not
-# used, since it would write its own README.md, and install a missing Quarto with sudo.
+# The site shows each notebook's source and stored outputs, and runs nothing: see skip_procs in
+# settings.ini. nbdev_docs would write its own README.md, and install a missing Quarto with sudo.
 docs: .venv/.dev
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH: see https://quarto.org" >&2; exit 1; }
 	rm -rf _proc
