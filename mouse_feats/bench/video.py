@@ -24,7 +24,7 @@ from .timing import describe_machine, time_in_turns
 from ..core.errors import DataError, import_extra
 from ..core.files import PathLike
 from ..video.files import load_video
-from ..video.packets import _build_index
+from ..video.packets import forget_indexes
 from ..video.reader import VideoReader
 
 # %% ../../nbs/11_bench/07_video.ipynb #bc639b2e
@@ -142,7 +142,7 @@ def _race(task: str, job: _Job, repeats: int) -> dict[str, Any]:
         seen[name] = np.concatenate([clip[:, 8::32, 8::32].copy() for clip in clips])
 
     runs = {name: partial(run, name) for name in _CONTENDERS}
-    seconds = time_in_turns(runs, _build_index.cache_clear, repeats, _CPU, warm_ups=0)
+    seconds = time_in_turns(runs, forget_indexes, repeats, _CPU, warm_ups=0)
     ours, difference = seen.pop("ours").astype(np.int16), {}
     for name, theirs in seen.items():
         both = min(len(ours), len(theirs))
