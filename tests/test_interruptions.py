@@ -14,6 +14,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -180,6 +181,9 @@ def child(command, folder, fault, at, errors, gate):
     if fault == "read-only" and os.getuid() == 0:  # give up root's right to write anywhere
         ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
     code = main(command.split())
+    for thread in threading.enumerate():
+        if type(thread).__module__.startswith("tensorboard"):
+            thread.join(1)  # it may be about to print a traceback
     gate.send(counts)
     sys.exit(code)
 
