@@ -19,10 +19,10 @@ from torch import nn
 
 import mouse_feats as mf
 from mouse_feats import training
-from mouse_feats.behavior.labels import UNKNOWN
 from mouse_feats.behavior.pipeline import BehaviorPipeline
 from mouse_feats.cli import main
 from mouse_feats.core.errors import DataError, DataWarning
+from mouse_feats.data.bouts import UNKNOWN
 from mouse_feats.training.distributed import (
     ProcessInfo,
     _attempt,

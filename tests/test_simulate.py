@@ -1,10 +1,10 @@
-import json
 
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mabe_rows import recording_like
 
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.bouts import Behavior, check_bouts
@@ -160,19 +160,7 @@ def test_every_real_mabe_setup_can_be_simulated(shared, tmp_path):
     rows = table.drop_duplicates(["lab_id", "body_parts_tracked", "frames_per_second", "absent"])
     actions = {b.action for row in table.to_dict("records") for b in parse_labeled(row)}
     assert not simulate_recording(seconds=20, labeled=sorted(actions)).bouts.empty
-    recordings = [
-        simulate_recording(
-            seconds=1,
-            mice=sum(pd.notna(row[f"mouse{m}_strain"]) for m in (1, 2, 3, 4)),
-            fps=row["frames_per_second"],
-            pix_per_cm=row["pix_per_cm_approx"],
-            arena_cm=(row["arena_width_cm"], row["arena_height_cm"]),
-            bodyparts=json.loads(row["body_parts_tracked"]),
-            labeled=parse_labeled(row),
-            video_id=row["video_id"],
-        )
-        for row in rows.to_dict("records")
-    ]
+    recordings = [recording_like(row, seconds=1) for row in rows.to_dict("records")]
     assert len({video.bodyparts for video in write_dataset(tmp_path, recordings)}) == 9
 
 

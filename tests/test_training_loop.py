@@ -16,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from mouse_feats.core.errors import DataError
+from mouse_feats.core.randomness import RandomState
 from mouse_feats.training import (
     LoopConfig,
     TrainPipeline,
@@ -24,7 +25,6 @@ from mouse_feats.training import (
     pprint_args,
     save_model,
 )
-from mouse_feats.training.checkpoints import RandomState
 from mouse_feats.training.stream import BatchStream
 
 

@@ -19,8 +19,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from mouse_feats.core.errors import DataError
+from mouse_feats.core.randomness import RandomState
 from mouse_feats.training import LoopConfig, TrainPipeline, fit
-from mouse_feats.training.checkpoints import RandomState, load_model, save_model
+from mouse_feats.training.checkpoints import load_model, save_model
 
 
 @pytest.fixture(autouse=True)

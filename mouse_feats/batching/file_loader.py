@@ -6,7 +6,6 @@
 __all__ = ['Sample', 'Recipe', 'file_loader']
 
 # %% ../../nbs/06_batching/03_file_loader.ipynb #529ebf76
-import contextlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from .collation import as_it_is, collate
 from .config import DatasetConfig
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, listed
+from ..core.randomness import RandomState
 
 # %% ../../nbs/06_batching/03_file_loader.ipynb #319d56e6
 class _Tickets(DistributedSampler[int]):
@@ -59,17 +59,6 @@ class Sample:
     path: Path
     cls: str
     tokens: Any = None  # what the tokenizer made of `asset`, if there is one
-
-
-@contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
-        torch.set_rng_state(states[2])
 
 
 def _seed_generators(seed: int, train: bool, ticket: int) -> None:
@@ -136,12 +125,12 @@ class _Files(Dataset[Sample]):
         return self.recipe.load(cls, Path(path))
 
     def __getitem__(self, index: int) -> Sample:
-        with _generators_kept():
+        with RandomState().kept():
             return self._load(range(len(self))[index])
 
     def __getitems__(self, tickets: list[int]) -> Any:
         "A whole batch, so that `process_fn` too draws from the seeded generators."
-        with _generators_kept():
+        with RandomState().kept():
             return self.recipe.join([self._load(ticket) for ticket in tickets])
 
 

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import TrainConfig
-from .labels import UNKNOWN, Timeline
+from .labels import Timeline
+from ..data.bouts import UNKNOWN
 from ..lookup.pairs import PairWindows
 from ..training.pipeline import StepState, TrainPipeline, masked_mean
 

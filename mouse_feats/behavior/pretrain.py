@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .config import TrainConfig
-from .labels import UNKNOWN, Timeline, VideoLabels
+from .labels import Timeline, VideoLabels
 from .network import BehaviorNetwork
 from .pipeline import LabelledWindows
 from .preparation import data_identity, listing_errors, load_windows
 from .run import Learnt, Run
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
-from ..data.bouts import Behavior
+from ..data.bouts import UNKNOWN, Behavior
 from ..data.dataset import Dataset, open_split
 from ..training.distributed import on_rank_zero
 from ..training.job import open_job

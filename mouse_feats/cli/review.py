@@ -44,7 +44,7 @@ def _add_report(commands: Commands) -> None:
     add("--reference", metavar="GROUP", help=text)
     text = "the length of a time bin (default: a round one that gives up to ten)"
     add("--bin-seconds", metavar="SECONDS", type=float, help=text)
-    add_flag(parser, "undirected", metavar="a,b")
+    add_flag(parser, "undirected")
     add("--run", metavar="RUN", help="the model (default: as predict noted beside the bouts)")
     add("--clips", metavar="DIR", help="clips to link (default: clips, beside the page or bouts)")
 

@@ -234,11 +234,13 @@ def load_study(
     """Open `videos` (by default the `test` split) with their `bouts`, for `actions` or else all.
 
     `run` is the model that found them or its folder, by default as noted beside a bouts file.
-    `undirected` names actions with no agent, for videos that list no behaviours."""
+    `undirected` names actions with no agent, or is `all`, for videos that list no behaviours."""
     dataset, origin = open_split(videos, split, "test"), _origin(bouts, run)
     actions, undirected = ([x] if isinstance(x, str) else x for x in (actions, undirected))
     learnt = set(origin.thresholds) if origin else set()
-    table = _checked(dataset, bouts, [*actions, *undirected], learnt)
+    every = list(undirected) == ["all"]
+    table = _checked(dataset, bouts, [*actions, *(() if every else undirected)], learnt)
+    undirected = sorted({*table["action"], *learnt}) if every else undirected
     table = table[table["action"].isin(actions)].reset_index(drop=True) if actions else table
     doubts: defaultdict[str, list[Any]] = defaultdict(list)
     dataset = _predicted(dataset, origin, doubts)

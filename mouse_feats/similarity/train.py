@@ -23,6 +23,7 @@ from ..batching.data_module import DataModule
 from ..behavior.run import Run
 from ..core.errors import DataError
 from ..core.files import PathLike
+from ..core.randomness import RandomState
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
 from ..lookup.vocabularies import Vocabularies
@@ -30,7 +31,6 @@ from .config import SimilarityConfig
 from .pose import PoseEncoder, PoseSource
 from .run import SimilarityRun, open_source
 from .views import Views, cut_segments, pair_samples
-from ..training.checkpoints import RandomState
 from ..training.distributed import on_rank_zero
 from ..training.job import open_job
 from ..training.loop import fit

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core.devices import get_rank
 from ..core.errors import DataError
-from .checkpoints import RandomState
+from ..core.randomness import RandomState
 from .distributed import unwrap
 from .meters import AverageMeterDict
 from .pictures import heatmap

@@ -22,8 +22,9 @@ from tqdm import tqdm
 from ..core.devices import get_rank, get_world_size, pick_device
 from ..core.errors import DataError
 from ..core.files import PathLike
+from ..core.randomness import RandomState
 from .board import writer_log
-from .checkpoints import RandomState, load_model, save_model
+from .checkpoints import load_model, save_model
 from .distributed import on_rank_zero, reduce_metrics
 from .meters import AverageMeterDict
 from .pipeline import TrainPipeline

@@ -15,7 +15,7 @@ import torch
 
 from ..batching.prefetch import to_device
 from ..core.errors import DataError
-from .checkpoints import RandomState
+from ..core.randomness import RandomState
 
 # %% ../../nbs/03_training/07_stream.ipynb #cddf0a09
 _Batch = Mapping[str, Any]

@@ -1,0 +1,110 @@
+"""The public names, arguments and flags, as facts that must go on holding.
+
+`python tests/released/interface.py` adds today's facts to interface.json. It never takes one out.
+"""
+
+import argparse
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mouse_feats.cli import build_parser
+
+PINNED = Path(__file__).with_suffix(".json")
+PACKAGES = [
+    "mouse_feats",
+    *(f"mouse_feats.{p}" for p in ("batching", "lookup", "training", "video")),
+]
+
+
+def arguments(function):
+    facts, required = [], []
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            facts.append("*" if each.kind == each.VAR_POSITIONAL else "**")
+            continue
+        fact = each.name if each.kind == each.KEYWORD_ONLY else f"{place} {each.name}"
+        if each.default is each.empty:
+            required.append(each.name)
+        elif isinstance(each.default, bool | int | float | str | tuple | None):
+            fact += f"={each.default!r}"
+        facts.append(fact)
+    return [*facts, f"requires({' '.join(required)})"]
+
+
+def settings(config, prefix=""):
+    """Defaults of settings are left free, so that a later release can train better."""
+    for name, field in config.model_fields.items():
+        yield prefix + name
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel):
+            yield from settings(field.annotation, f"{prefix}{name}.")
+
+
+def members(name, kind):
+    if issubclass(kind, BaseModel):
+        yield name, [*settings(kind)]
+        return
+    ours = [base for base in kind.__mro__[::-1] if base.__module__.startswith("mouse_feats")]
+    found = {key: value for base in ours for key, value in vars(base).items()}
+    yield name, arguments(kind) if "__init__" in found else []
+    for key, value in found.items():
+        if key.startswith("_") or (kind.__name__ == "Seeker" and key != "forward"):
+            continue
+        method = getattr(kind, key)
+        yield f"{name}.{key}", arguments(method) if inspect.isroutine(method) and value else []
+
+
+def names():
+    seen = {}
+    for package in map(importlib.import_module, PACKAGES):
+        yield package.__name__, dir(package)
+        for name in dir(package):
+            thing = getattr(package, name)
+            if inspect.ismodule(thing) or seen.setdefault(id(thing), package) is not package:
+                continue
+            if inspect.isclass(thing):
+                yield from members(name, thing)
+            elif callable(thing):
+                yield name, arguments(thing)
+
+
+def flags(parser):
+    facts, place = [], 0
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from flags(command)
+            continue
+        count = "" if action.nargs is None else f"[{action.nargs}]"
+        for flag in action.option_strings or [f"argument {(place := place + 1)}"]:
+            facts += [flag + count, *(f"{flag}={choice}" for choice in action.choices or ())]
+    required = [a.option_strings[-1] for a in parser._actions if a.required and a.option_strings]
+    yield parser.prog, [*facts, f"requires({' '.join(sorted(required))})"]
+
+
+def offered():
+    return dict([*names(), *flags(build_parser())])
+
+
+def pinned():
+    return json.loads(PINNED.read_text()) if PINNED.exists() else {}
+
+
+def lacking(wanted, held):
+    """What of `wanted` is not in `held`."""
+    return {
+        name: lost
+        for name, facts in wanted.items()
+        if (lost := [fact for fact in facts if fact not in held.get(name, ())]) or name not in held
+    }
+
+
+if __name__ == "__main__":
+    every = pinned()
+    for name, facts in lacking(offered(), every).items():
+        every[name] = every.get(name, []) + facts
+    lines = (f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in sorted(every.items()))
+    PINNED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
