@@ -31,7 +31,7 @@ def _make_room(out: Path) -> None:
         read_json(stamp, "demo", 1)
         for name in ("data", "run", "clips"):
             shutil.rmtree(out / name, ignore_errors=True)
-    elif any(path.name != ".lock" for path in out.iterdir()):
+    elif any(not path.name.startswith((".lock", ".demo.")) for path in out.iterdir()):
         raise DataError(f"{out} holds other files. Give the demo a new or empty folder.")
     write_json(stamp, {}, "demo", 1)
 

@@ -81,9 +81,10 @@ def test_an_action_that_the_model_never_learnt_is_not_a_zero(tmp_path, monkeypat
         assert load_study(videos, bouts).actions == ["attack", "rear"]
 
 
-def test_videos_that_list_nothing_share_what_was_found(tmp_path):
+@pytest.mark.parametrize("named", ["huddle", "all"])
+def test_videos_that_list_nothing_share_what_was_found(tmp_path, named):
     videos = dataset(tmp_path, {}, {}, behaviors_labeled=[])
-    study = load_study(videos, table((1, "mouse2,mouse1,huddle", 0, 5)), undirected=["huddle"])
+    study = load_study(videos, table((1, "mouse2,mouse1,huddle", 0, 5)), undirected=[named])
     assert cells(animal_table(study), "video_id", "animal", "total_s") == [
         [1, "mouse1+mouse2", 0.5],
         [2, "mouse1+mouse2", 0],

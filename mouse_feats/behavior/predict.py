@@ -25,7 +25,7 @@ from .run import Run, load_run
 from .transfer import part_prints
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
-from ..core.files import PathLike
+from ..core.files import PathLike, written_together
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
 from ..data.dataset import Dataset, is_dataset, open_split
 from ..data.tables import write_table
@@ -206,7 +206,8 @@ def _predict(
             warnings.warn(note, DataWarning, stacklevel=2)
         bouts = bouts[BOUT_COLUMNS].reset_index(names="row_id")
     if out is not None:
-        if not kaggle:
-            write_origin(Origin.of(run, videos), bouts, out)
-        write_table(bouts, out)
+        with written_together():
+            if not kaggle:
+                write_origin(Origin.of(run, videos), bouts, out)
+            write_table(bouts, out)
     return bouts

@@ -30,7 +30,7 @@ from .transfer import Start, part_prints
 from .tuning import Tally, Tuning
 from .validation import Validator
 from ..core.errors import DataWarning, listed
-from ..core.files import PathLike
+from ..core.files import PathLike, written_together
 from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
 from ..lookup.pairs import PairWindows
@@ -163,9 +163,12 @@ def _finish(run: Run, videos: Dataset, job: Job, progress: bool) -> Learnt:
             }
             for video in videos
         }
-        write_origin(Origin.of(run, videos), bouts, kept)
-        write_bouts(bouts, kept)
-    run.save(job.out)
+        with written_together():
+            write_origin(Origin.of(run, videos), bouts, kept)
+            write_bouts(bouts, kept)
+            run.save(job.out)
+    else:
+        run.save(job.out)
     return run.learnt
 
 

@@ -41,6 +41,6 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise DataError(
-            f"This needs {module}, which did not load ({error}). In the mouse_feats folder, run: "
-            f'pip install ".[{extra}]"'
+            f"This needs {module}, which did not load ({error}). Install mouse_feats again as "
+            f'you did before, with [{extra}] after its name or path: pip install ".[{extra}]"'
         ) from error

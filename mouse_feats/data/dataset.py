@@ -8,13 +8,14 @@ __all__ = ['DATASET_VERSION', 'SPLIT_COLUMNS', 'NUMBER_READERS', 'Videos', 'Data
 
 # %% ../../nbs/01_data/04_dataset.ipynb #9ec9f204
 import copy
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 import pandas as pd
 
-from ..core.errors import DataError, listed, suggest
+from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike, read_json
 from .bouts import no_bouts
 from mouse_feats.data.tables import (
@@ -161,6 +162,12 @@ def load_dataset(path: PathLike, split: str | None = None) -> Dataset:
     videos = Dataset(read_split_table(root / f"{split}.csv"), root, split)
     if not videos:
         raise DataError(f"{videos.table_path} lists no videos. Add a row for each.")
+    if mixed := [video.video_id for video in videos if video.fact("half_replaced")]:
+        note = (
+            f"An import into {root} was interrupted, so tracks and labels may not match in videos "
+            f"{listed(mixed)}. Run it again with --overwrite."
+        )
+        warnings.warn(note, DataWarning, stacklevel=2)
     return videos
 
 

@@ -9,7 +9,6 @@ __all__ = ['Recording', 'write_dataset']
 import contextlib
 import json
 import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..core.errors import DataError
-from ..core.files import PathLike, atomic_file, sole_writer, write_json
+from ..core.files import PathLike, atomic_file, draft_folder, sole_writer, write_json
 from .bouts import Behavior, check_bouts
 from mouse_feats.data.dataset import (
     DATASET_VERSION,
@@ -98,30 +97,38 @@ def write_dataset(
     """Add `recordings` to `split` of the dataset at `root`, making either if new; return the split.
     With `overwrite`, a recording takes the place of the video that has its id."""
     path = Path(root) / f"{check_name(split, 'The split')}.csv"
-    with sole_writer(root) as folder, tempfile.TemporaryDirectory(".partial", ".", folder) as draft:
+    with sole_writer(root) as folder, draft_folder(folder) as draft:
         check_version(folder)
         rows: dict[int, Mapping[Any, Any]] = {}
         if path.exists():
             ids = [video.video_id for video in load_dataset(folder, split)]
             cells = read_split_table(path, as_text=True).to_dict("records")
             rows = dict(zip(ids, cells, strict=True))
-        staged: dict[int, Video] = {}
+        before, staged = dict(rows), dict[int, Video]()
         for recording in recordings:
             video = Dataset(pd.DataFrame([row := _row(recording)]), folder, split)[0]
             if video.video_id in staged or (video.video_id in rows and not overwrite):
                 raise DataError(f"{path} has a video {video.video_id}. Give each its own id.")
             rows[video.video_id] = row
-            staged[video.video_id] = video = replace(video, root=Path(draft))
+            staged[video.video_id] = video = replace(video, root=draft)
             write_tracks(recording.tracks, video.tracking_path)
             if recording.bouts is not None:
                 _write_annotation(recording.bouts, video)
         if not rows:
             raise DataError(f"There are no recordings to write to {path}. Pass at least one.")
         with contextlib.ExitStack() as undo:
+            if staged.keys() & before:  # a kill from here on may leave old and new files mixed
+                mark = {k: {"half_replaced": "yes"} for k in staged}
+                marked = [{**row, **mark.get(k, {})} for k, row in before.items()]
+                write_table(pd.DataFrame(marked, dtype=object), draft / path.name)
+                _swap_in(draft / path.name, path, undo)
             for video in staged.values():
                 for new in (video.tracking_path, video.annotation_path):
                     _swap_in(new, folder / new.relative_to(draft), undo)
             write_json(folder / "dataset.json", {}, "dataset", DATASET_VERSION)
-            write_table(pd.DataFrame(list(rows.values()), dtype=object), path)
+            table = pd.DataFrame(list(rows.values()), dtype=object)
+            if not any(row.get("half_replaced") == "yes" for row in rows.values()):
+                table = table.drop(columns="half_replaced", errors="ignore")
+            write_table(table, path)
             undo.pop_all()
     return load_dataset(root, split)

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import DataError, DataWarning, listed, suggest
-from ..core.files import PathLike, atomic_file
+from ..core.files import PathLike, atomic_file, written_together
 from mouse_feats.data.bouts import (
     BOUT_COLUMNS,
     UNKNOWN,
@@ -238,6 +238,7 @@ def export_bouts(
             draft.write_text(project, encoding="utf-8")
         return paths
     _check_free(paths := [Path(out, f"{one.name}.csv") for one in scored], "frames", overwrite)
-    for one, path in zip(scored, paths, strict=True):
-        write_table(_frame_table(one), path)
+    with written_together():
+        for one, path in zip(scored, paths, strict=True):
+            write_table(_frame_table(one), path)
     return paths

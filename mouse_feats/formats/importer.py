@@ -90,6 +90,7 @@ def _place(
             stored = Video.from_row(earlier, root, split)
             if entry.scoring is not None and (overwrite or declared):
                 same &= (meant.labeled, meant.undirected) == (stored.labeled, stored.undirected)
+            same &= not stored.fact("half_replaced")
             if namesakes and stored.labeled and entry.scoring is None:
                 if overwrite or earlier not in twins:
                     raise DataError(f"Replacing {name} in {root} would lose its labels. Give them.")
@@ -129,6 +130,11 @@ class Imported:
         return "\n".join(self.lines)
 
 
+def _table_versions(root: Path) -> dict[str, bytes]:
+    tables = [root / f"{f.name.removesuffix('_tracking')}.csv" for f in root.glob("*_tracking")]
+    return {table.name: table.read_bytes() for table in tables if table.exists()}
+
+
 def import_files(
     pose: Paths,
     out: PathLike,
@@ -152,6 +158,7 @@ def import_files(
     check_name(config.lab, "The lab")
     tracked = sorted(root.glob("*_tracking")) if root.is_dir() else []
     splits = [folder.name.removesuffix("_tracking") for folder in tracked]
+    versions = _table_versions(root)
     old = [v for s in splits if (root / f"{s}.csv").exists() for v in load_dataset(root, s)]
     pairings = pair_files(pose, labels, videos, pairs, notes)
     casts = [tuple(names) for names in (*config.casts, *(video.names for video in old))]
@@ -202,6 +209,10 @@ def import_files(
         notes.append(f"Also in another split, which spoils a test: {listed(leaked)}.")
 
     def recordings() -> Iterator[Recording]:
+        if _table_versions(root) != versions:  # only now is the folder locked, and ids may be taken
+            raise DataError(
+                f"Another process changed {root} while these files were read. Import them again."
+            )
         for entry in new:
             bouts = None
             if entry.scoring is not None:

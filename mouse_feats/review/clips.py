@@ -9,7 +9,6 @@ __all__ = ['read_clips', 'cut_clips']
 import math
 import operator
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path, PureWindowsPath
@@ -20,7 +19,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..core.errors import DataError, listed, suggest
-from ..core.files import PathLike, read_json, sole_writer, write_json
+from ..core.files import PathLike, draft_folder, read_json, sole_writer, write_json
 from ..data.bouts import Behavior, check_bouts, read_bouts
 from ..data.dataset import Dataset, is_dataset, open_split
 from ..data.tables import read_table, refuse_rows, require_columns, write_table
@@ -215,7 +214,7 @@ def cut_clips(
     with sole_writer(out) as folder:
         earlier = _earlier_clips(folder, names, overwrite)
         with (
-            tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as draft,
+            draft_folder(folder) as draft,
             tqdm(total=len(clips), unit="clip", leave=False, disable=not progress or None) as bar,
         ):
             for video_id in clips["video_id"].unique():

@@ -8,7 +8,6 @@ __all__ = ['Report', 'report']
 # %% ../../nbs/08_review/13_report.ipynb #956675ed
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,14 @@ import pandas as pd
 
 from ..behavior.run import Run
 from ..core.errors import DataError, DataWarning, listed
-from ..core.files import PathLike, atomic_file, read_json, sole_writer, write_json
+from mouse_feats.core.files import (
+    PathLike,
+    atomic_file,
+    read_json,
+    sole_writer,
+    write_json,
+    written_together,
+)
 from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.dataset import Dataset
 from ..data.tables import write_table
@@ -124,18 +130,18 @@ def _write(page: Path, html: str, folder: Path, tables: Mapping[str, pd.DataFram
         write_json(folder / "report.json", {"tables": sorted(names)}, "report", REPORT_VERSION)
 
     _earlier_tables(folder, tables)  # before a lock file is left in somebody's folder
-    with sole_writer(folder), tempfile.TemporaryDirectory(".partial", ".", folder) as drafts:
+    with sole_writer(folder):
         earlier = _earlier_tables(folder, tables)
-        for name, table in tables.items():
-            write_table(table.round(6), Path(drafts, f"{name}.csv"))
-        with atomic_file(page) as draft:
-            draft.write_bytes(html.encode(errors="replace"))
+        with written_together():
             stamp(earlier | {*tables})
-            for name in tables:
-                Path(drafts, f"{name}.csv").replace(folder / f"{name}.csv")
-        for name in earlier - {*tables}:
-            (folder / f"{name}.csv").unlink()
-        stamp(tables)
+            for name, table in tables.items():
+                write_table(table.round(6), folder / f"{name}.csv")
+            with atomic_file(page) as draft:
+                draft.write_bytes(html.encode(errors="replace"))
+        if stale := earlier - {*tables}:
+            for name in stale:
+                (folder / f"{name}.csv").unlink()
+            stamp(tables)
 
 # %% ../../nbs/08_review/13_report.ipynb #fde4dacd
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,6 @@ __all__ = ['Followed', 'seek_animal']
 
 # %% ../../nbs/10_seeker/19_track.ipynb #0e9b150a
 import itertools
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning
-from ..core.files import PathLike, read_json, sole_writer, write_json
+from ..core.files import PathLike, draft_folder, read_json, sole_writer, write_json
 from ..data.bouts import BOUT_COLUMNS, write_bouts
 from ..data.film import points_fit, some_points
 from ..data.tables import write_table
@@ -204,9 +203,8 @@ def seek_animal(
                     f"No pose track is on this animal near frame {frame}, so none is compared."
                 )
                 warnings.warn(message, DataWarning, stacklevel=2)
-        hidden, draft = _hidden_spells(table, film, mouse or 1), folder / ".partial"
-        shutil.rmtree(draft, ignore_errors=True)
-        try:
+        hidden = _hidden_spells(table, film, mouse or 1)
+        with draft_folder(folder) as draft:
             write_table(table, draft / "track.csv")
             write_bouts(hidden, draft / "hidden.csv")
             if swaps is not None:
@@ -215,12 +213,11 @@ def seek_animal(
             shown = tqdm(pictures, "Drawing", len(film), leave=False, disable=not progress or None)
             write_video(shown, draft / "overlay.mp4", film.fps)
             about = {"video": film.path.name, "frame": int(frame), "width": query.width}
+            made = [*draft.iterdir()]
+            write_json(draft / "seek.json", about | {"finished": True}, *_FORMAT)
             write_json(folder / "seek.json", about | {"finished": False}, *_FORMAT)
             for name in _FILES:
                 (folder / name).unlink(missing_ok=True)
-            for path in [*draft.iterdir()]:
+            for path in [*made, draft / "seek.json"]:
                 path.replace(folder / path.name)
-            write_json(folder / "seek.json", about | {"finished": True}, *_FORMAT)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     return Followed(table, hidden, swaps, query.width, mouse)

@@ -9,6 +9,7 @@ __all__ = ['CHECKPOINT', 'LoopConfig', 'fit']
 import contextlib
 import json
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -77,8 +78,23 @@ def _open_writer(out: PathLike | None, step: int) -> Iterator["SummaryWriter | N
         return
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(Path(out, "events").resolve()), purge_step=step + 1) as writer:
-        yield writer
+    def hush(failure: threading.ExceptHookArgs) -> None:
+        "TensorBoard's thread hands a full disk's error to the next call, and would print it too."
+        theirs = type(failure.thread).__module__.startswith("tensorboard.")
+        if not (theirs and isinstance(failure.exc_value, OSError)):
+            usual(failure)
+
+    usual, threading.excepthook, threads = threading.excepthook, hush, {*threading.enumerate()}
+    try:
+        with SummaryWriter(str(Path(out, "events").resolve()), purge_step=step + 1) as writer:
+            yield writer
+    except OSError:
+        for thread in {*threading.enumerate()} - threads:
+            if type(thread).__module__.startswith("tensorboard."):
+                thread.join(1)  # it may not have reached the hook yet
+        raise
+    finally:
+        threading.excepthook = usual
 
 
 class _Record:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import DataError
-from ..core.files import PathLike, atomic_file, read_json, write_json
+from ..core.files import PathLike, atomic_file, read_json, write_json, written_together
 
 # %% ../../nbs/03_training/12_runs.ipynb #b8cb59e5
 def write_run(
@@ -26,10 +26,11 @@ def write_run(
     "Write the weights of `model`, and `content` as version `version` of the format `kind`."
     weights = io.BytesIO()
     torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()}, weights)
-    with atomic_file(Path(folder, "weights.pt")) as draft:
-        draft.write_bytes(weights.getvalue())
     checksum = {"weights_sha256": hashlib.sha256(weights.getvalue()).hexdigest()}
-    write_json(Path(folder, "run.json"), {**content, **checksum}, kind, version)
+    with written_together():
+        with atomic_file(Path(folder, "weights.pt")) as draft:
+            draft.write_bytes(weights.getvalue())
+        write_json(Path(folder, "run.json"), {**content, **checksum}, kind, version)
 
 
 @contextlib.contextmanager
@@ -49,7 +50,10 @@ def reading_run(
     except OSError as error:
         raise DataError(f"{weights} cannot be read ({error.strerror}). Copy it again.") from error
     if hashlib.sha256(stored).hexdigest() != content.get("weights_sha256"):
-        raise DataError(f"{weights} is damaged, or from another run. Copy the whole folder again.")
+        raise DataError(
+            f"{weights} is damaged, or from another run. Copy the whole folder again or, if "
+            f"`{command}` was killed while it saved, run it again with --resume."
+        )
     try:
         with torch.random.fork_rng([]):
             yield content, torch.load(io.BytesIO(stored), "cpu", weights_only=True)
