@@ -238,9 +238,9 @@ def load_study(
     dataset, origin = open_split(videos, split, "test"), _origin(bouts, run)
     actions, undirected = ([x] if isinstance(x, str) else x for x in (actions, undirected))
     learnt = set(origin.thresholds) if origin else set()
-    every = list(undirected) == ["all"]
-    table = _checked(dataset, bouts, [*actions, *(() if every else undirected)], learnt)
-    undirected = sorted({*table["action"], *learnt}) if every else undirected
+    mutual = list(undirected) == ["all"]
+    table = _checked(dataset, bouts, [*actions, *(() if mutual else undirected)], learnt)
+    undirected = sorted({*table["action"], *learnt}) if mutual else undirected
     table = table[table["action"].isin(actions)].reset_index(drop=True) if actions else table
     doubts: defaultdict[str, list[Any]] = defaultdict(list)
     dataset = _predicted(dataset, origin, doubts)
