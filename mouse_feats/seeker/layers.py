@@ -13,7 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .belief import MOVES, around, cell_places, destinations, strides
+from mouse_feats.seeker.belief import (
+    MOVES,
+    around,
+    cell_places,
+    destinations,
+    neighbourhood,
+    strides,
+)
 from .encoder import CELL, TEXTURES, Encoder
 
 # %% ../../nbs/10_seeker/05_layers.ipynb #9cccb754
@@ -130,7 +137,7 @@ class Layers(nn.Module):
         "What a `trail` through `cells` says. Of two places that it holds possible, the likelier."
         places = cell_places(cells.shape[2:4], cells.device)
         best = (trail.belief + around(trail.belief.detach(), cells.shape[2:4])).argmax(-1)
-        belief = trail.belief * ((places - places[best][..., None, :]).abs().amax(-1) <= 1)
+        belief = trail.belief * neighbourhood(best, cells.shape[2:4])
         certainty = belief.sum(-1)
         belief = belief / certainty[..., None]
         seen = (belief.transpose(1, 2) @ cells.flatten(2, 3)).transpose(1, 2)

@@ -69,8 +69,9 @@ class Seeker(Layers):
         ours, here = self.start(cells, mask), cells.flatten(1, 2)
         standing = torch.eye(1 + RIVALS, 1, device=cells.device)[None]
         crowd = Crowd(Trail(*(part.expand(-1, 1 + RIVALS, -1) for part in ours)), standing)
+        sighted = self._in_sight(here)
         for _ in range(RIVALS):
-            crowd = self._recruit(crowd, here, self._in_sight(here), cells.shape[1:3])
+            crowd = self._recruit(crowd, here, sighted, cells.shape[1:3])
         return Crowd(crowd.trail, crowd.standing.ceil())
 
     def walk(self, cells: Tensor, crowd: Crowd, backwards: bool) -> tuple[Trail, Crowd]:

@@ -9,7 +9,7 @@ __all__ = ['RIVALS', 'give_way', 'review']
 import torch
 from torch import Tensor
 
-from .belief import around, cell_places
+from .belief import around, neighbourhood
 
 # %% ../../nbs/10_seeker/06_rivals.ipynb #5a33c267
 def give_way(belief: Tensor, rivals: Tensor, sighted: Tensor, grid: torch.Size) -> Tensor:
@@ -40,8 +40,7 @@ def review(
     standing[:, 0] = 1
 
     best = (count - held + sighted).argmax(-1, True)
-    places = cell_places(grid, beliefs.device)
-    newcomer = (sighted + 1e-6) * ((places - places[best]).abs().amax(-1) <= 1)
+    newcomer = (sighted + 1e-6) * neighbourhood(best[..., 0], grid)
     least, weakest = standing.min(1, True)
     due = ((count - held).gather(-1, best) > 0.6) & (least < 0.9)
     replaced = due & (torch.arange(1 + RIVALS, device=due.device)[:, None] == weakest)
