@@ -131,8 +131,10 @@ class Imported:
 
 
 def _table_versions(root: Path) -> dict[str, bytes]:
-    tables = [root / f"{f.name.removesuffix('_tracking')}.csv" for f in root.glob("*_tracking")]
-    return {table.name: table.read_bytes() for table in tables if table.exists()}
+    "What the table of each split holds now."
+    splits = [folder.name.removesuffix("_tracking") for folder in sorted(root.glob("*_tracking"))]
+    tables = {split: root / f"{split}.csv" for split in splits}
+    return {split: table.read_bytes() for split, table in tables.items() if table.exists()}
 
 
 def import_files(
@@ -156,10 +158,8 @@ def import_files(
     """
     config, root, notes = ImportConfig(**settings), Path(out), list[str]()
     check_name(config.lab, "The lab")
-    tracked = sorted(root.glob("*_tracking")) if root.is_dir() else []
-    splits = [folder.name.removesuffix("_tracking") for folder in tracked]
     versions = _table_versions(root)
-    old = [v for s in splits if (root / f"{s}.csv").exists() for v in load_dataset(root, s)]
+    old = [video for name in versions for video in load_dataset(root, name)]
     pairings = pair_files(pose, labels, videos, pairs, notes)
     casts = [tuple(names) for names in (*config.casts, *(video.names for video in old))]
     reader = EntryReader(
