@@ -282,7 +282,7 @@ def assert_refused(outcome, cause):
     assert (code, len(lines)) == (1, 1), lines
     assert re.match(f"error: .*({cause})", lines[0])
     assert "out/x" in lines[0]
-    assert not re.search(r"Errno|\.partial", lines[0])
+    assert not re.search(r"Errno|/\.", lines[0])
 
 
 @contextlib.contextmanager

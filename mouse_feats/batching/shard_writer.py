@@ -137,7 +137,7 @@ def _write_tars(
 
 # %% ../../nbs/06_batching/07_shard_writer.ipynb #dcc01769
 _INDEX, _VERSION = "index.json", 1
-_NEW, _LEAVING, _LEFT = ".new", ".earlier-some", ".earlier-all"
+_NEW, _LEAVING, _LEFT = ".partial", ".earlier-some", ".earlier-all"
 
 
 def _own_files(folder: Path) -> list[Path]:

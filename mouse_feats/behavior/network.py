@@ -105,6 +105,13 @@ class BehaviorNetwork(nn.Module):
         self.mean.copy_(mean)
         self.std.copy_((square - mean**2).clamp_min(0.1**2).sqrt())
 
+    def treat_as_unknown(self, column: str, codes: list[int]) -> None:
+        "Give these `codes` of `column`, if it is an input, what has been learnt for code 0."
+        for member in self.members:
+            if column in member.codes:
+                rows = member.get_parameter(f"codes.{column}.weight").data
+                rows[codes] = rows[0].clone()
+
     def inputs(self, values: Tensor, trust: Tensor) -> Tensor:
         "Standard scores [B, T, F], drawn towards 0 where they are not trusted."
         return (values - self.mean).mul_(trust).div_(self.std).mT.contiguous()

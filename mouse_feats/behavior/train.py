@@ -7,7 +7,6 @@ __all__ = ['train']
 
 # %% ../../nbs/04_behavior/21_train.ipynb #d29a228c
 import json
-import os
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
@@ -69,9 +68,7 @@ def _fit_fold(
     strangers = {*range(1, known.size("lab_id"))} - {known.code("lab_id", lab) for lab in met}
 
     def validate(*arguments: Any) -> dict[str, float]:
-        for member in network.members if "lab_id" in config.model.columns else ():
-            rows = member.get_parameter("codes.lab_id.weight").data
-            rows[sorted(strangers)] = rows[0].clone()
+        network.treat_as_unknown("lab_id", sorted(strangers))
         return validator(*arguments)
 
     fit(
@@ -194,9 +191,7 @@ def train(
     and memory-mapped, as by `FeaturesLookup`. `resume` continues from the checkpoints in `out`, if
     there are any. Under torchrun or srun, the processes share each batch and write one run.
     """
-    given = TrainConfig.from_toml(config) if isinstance(config, str | os.PathLike) else config
-    # As a shallow dict, whose parts remember which of their settings were given.
-    config = TrainConfig.resolve(dict(given or {}), **settings)
+    config = TrainConfig.resolve(config, **settings)
     start = None if init is None else Start(init, config)
     how: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
     with open_job(out, batch_size=config.batch_size, folds=config.folds > 1, **how) as job:

@@ -72,5 +72,5 @@ class Config(pydantic.BaseModel):
         "A new config from another, a dict, a TOML file or the defaults, with `changes` made."
         if given is not None and not isinstance(given, Config | Mapping):
             given = cls.from_toml(given)
-        settings = given.model_dump() if isinstance(given, Config) else given or {}
-        return cls(**copy.deepcopy({**settings, **changes}))
+        # Not model_dump, so that nested configs remember which of their settings were given.
+        return cls(**copy.deepcopy(dict(given or {}) | changes))

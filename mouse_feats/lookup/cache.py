@@ -7,7 +7,6 @@ __all__ = ['cached_store']
 
 # %% ../../nbs/02_lookup/06_cache.ipynb #821a6dd5
 import contextlib
-import glob
 import hashlib
 import json
 import mmap
@@ -26,7 +25,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, DataWarning, listed
-from ..core.files import PathLike, atomic_file, check_stamp
+from ..core.files import PathLike, atomic_file, check_stamp, clear_drafts
 from ..core.memory import format_bytes
 from ..data.video import Video
 from .room import check_room, free_memory
@@ -212,10 +211,7 @@ def _turn_to_build(path: Path) -> Iterator[None]:
             f"The cache {path} cannot be written ({error.strerror}). Choose another place."
         ) from error
     try:
-        drafts = f".{glob.escape(path.stem)}.{'[0-9a-f]' * 8}.partial{glob.escape(path.suffix)}"
-        for draft in path.parent.glob(drafts):
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        clear_drafts(path)
         yield
     finally:
         lock.release()

@@ -8,7 +8,6 @@ __all__ = ['index_similar']
 # %% ../../nbs/09_similarity/10_index.ipynb #05c295bb
 import contextlib
 import dataclasses
-import glob
 import itertools
 import re
 import warnings
@@ -22,7 +21,7 @@ from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
-from ..core.files import PathLike, sole_writer
+from ..core.files import PathLike, clear_drafts, sole_writer
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
 from .run import SimilarityRun, open_source
@@ -122,9 +121,7 @@ def index_similar(
     with sole_writer(parts):
         (rows, regions), empty = existing(), []
         paths = [out] if rows else []
-        name = f".{glob.escape(out.stem[:100])}.{'[0-9a-f]' * 8}.partial{glob.escape(out.suffix)}"
-        for draft in out.parent.glob(name):  # of a run that was killed, and as large as the index
-            draft.unlink(missing_ok=True)
+        clear_drafts(out)
         new = _number(source.entries, rows, out)
         for k, entry in tqdm(new.items(), "Indexing", unit="video", disable=not progress):
             if not (path := parts / f"{header.model}-{entry.stamp}.h5").exists():

@@ -9,7 +9,6 @@ __all__ = ['plain_state', 'plain_settings', 'checksum', 'write_checkpoint', 'rea
 import argparse
 import contextlib
 import dataclasses
-import glob
 import hashlib
 import io
 import types
@@ -26,7 +25,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import DataError
-from ..core.files import atomic_file, check_stamp
+from ..core.files import atomic_file, check_stamp, clear_drafts
 
 # %% ../../nbs/03_training/05_checkpoint_file.ipynb #724c9a7f
 _VERSION = 1
@@ -106,9 +105,7 @@ def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
     stored = io.BytesIO()  # so that a full disk is an OSError, which torch's writer hides
     torch.save(content | {"sha256": checksum(content)}, stored)
     with atomic_file(path) as draft:
-        drafts = f".{glob.escape(path.stem[:100])}.{'?' * 8}.partial{glob.escape(path.suffix)}"
-        for leftover in path.parent.glob(drafts):
-            leftover.unlink(missing_ok=True)
+        clear_drafts(path)
         draft.write_bytes(stored.getbuffer())
 
 
