@@ -134,6 +134,8 @@ def test_a_later_format_is_refused(tmp_path):
     stamp = tmp_path / "dataset.json"
     stamp.write_text(stamp.read_text().replace("1", "99"))
     with pytest.raises(DataError, match="Upgrade"):
+        as_dataset([ROW], root=tmp_path)
+    with pytest.raises(DataError, match="Upgrade"):
         load_dataset(tmp_path)
 
 

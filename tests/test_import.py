@@ -218,6 +218,49 @@ def test_importing_again_adds_nothing_and_replaces_only_when_asked(tmp_path, mon
     assert (day.video_id, new.video_id, rows(day)[0][3:]) == (1, 2, [60, 90])
 
 
+def test_a_replaced_video_keeps_the_facts_that_are_not_given_again(tmp_path):
+    path, scored = pose(tmp_path, "day"), labels(tmp_path, "day", "a,,x,0,1")
+    (facts := tmp_path / "facts.txt").write_text(
+        "video_name,group,trial_start_s,mouse2_sex\nday,ko,1.5,female\n"
+    )
+    table = run(tmp_path, path, labels=scored, facts=facts).table_path
+    pd.read_csv(table, dtype=str).assign(cage="007").to_csv(table, index=False)
+
+    def stored():
+        wanted = ["group", "trial_start_s", "mouse2_sex", "cage"]
+        return pd.read_csv(table, dtype=str).loc[0, wanted].tolist()
+
+    labels(tmp_path, "day", "a,,x,2,3")
+    with pytest.warns(mf.DataWarning, match="keep these columns .*group.*cage"):
+        (day,) = run(tmp_path, path, labels=scored, overwrite=True)
+    assert (rows(day)[0][3:], stored()) == ([60, 90], ["ko", "1.5", "female", "007"])
+
+    facts.write_text("video_name,group\nday,wt\n")
+    run(tmp_path, path, labels=scored, facts=facts, overwrite=True)
+    assert stored() == ["wt", "1.5", "female", "007"]
+
+    for resident in "ba":  # which says who is mouse 1
+        facts.write_text(f"video_name,resident\nday,{resident}\n")
+        with pytest.raises(mf.DataError, match=r"mouse\d_sex in .* may no longer hold"):
+            run(tmp_path, path, labels=scored, facts=facts, overwrite=True)
+        facts.write_text(f"video_name,resident,mouse1_sex,mouse2_sex\nday,{resident},male,female\n")
+        (day,) = run(tmp_path, path, labels=scored, facts=facts, overwrite=True)
+        assert day.fact("mouse1_sex") == {"a": "male", "b": "female"}[resident]
+    with pytest.raises(mf.DataError, match="resident"):
+        run(tmp_path, path, labels=scored, overwrite=True)
+
+
+def test_a_half_replaced_video_is_an_error_until_it_is_imported_again(tmp_path):
+    path, scored = pose(tmp_path, "day"), labels(tmp_path, "day", "a,,x,0,1")
+    table = run(tmp_path, path, labels=scored).table_path
+    pd.read_csv(table, dtype=str).assign(half_replaced="yes").to_csv(table, index=False)
+    assert len(mf.check_dataset(table.parent).errors) == 1
+    with pytest.raises(mf.DataError, match="import was interrupted"):
+        mf.train(table.parent, tmp_path / "run", steps=1)
+    run(tmp_path, path, labels=scored, overwrite=True)
+    assert mf.check_dataset(table.parent).errors.empty
+
+
 bouts = st.lists(
     st.tuples(st.sampled_from(["a,b,x", "b,a,x", "a,b,é y", "b,self,up"]), st.integers(1, 40)),
     min_size=1,

@@ -64,6 +64,10 @@ def _number(video: Video, column: str) -> float:
 # %% ../../nbs/01_data/17_checkup.ipynb #d7385c98
 def _read(video: Video) -> tuple[Points | None, pd.DataFrame | None, list[Finding]]:
     points, bouts, errors = None, None, []
+    if video.fact("half_replaced"):
+        problem = "Its import was interrupted, so its tracks and labels may not match."
+        remedy = "Import it again with --overwrite."
+        errors.append(Finding("labels", problem, remedy, video, severity="error"))
     try:
         points = video.points()
     except DataError as error:

@@ -217,6 +217,7 @@ def as_dataset(videos: Videos, root: PathLike | None = None, split: str | None =
         raise DataError("No videos were given. Pass at least one.")
     if root is None:
         raise DataError("Rows do not say where their files are. Pass root=, the dataset's folder.")
+    check_version(Path(root))
     if split is None:  # the one that has the first video's tracks
         first = Dataset(table.iloc[:1], root, "train")[0]
         folders = sorted(Path(root).glob("*_tracking"), key=lambda f: f.name != "train_tracking")

@@ -299,7 +299,7 @@ def _recordings(
 
 
 def simulate_dataset(
-    root: PathLike,
+    out: PathLike,
     *,
     seed: int = 0,
     videos_per_lab: int = 4,
@@ -315,19 +315,17 @@ def simulate_dataset(
             f"videos_per_lab is {videos_per_lab} and test_videos_per_lab is {test_videos_per_lab}. "
             "Give at least 1 and 0."
         )
-    if any((Path(root) / f"{split}.csv").exists() for split in ("train", "test")):
-        raise DataError(f"{root} holds a dataset already. Simulate into a new folder.")
+    if any((Path(out) / f"{split}.csv").exists() for split in ("train", "test")):
+        raise DataError(f"{out} holds a dataset already. Simulate into a new folder.")
     counts, labs = enumerate((videos_per_lab, test_videos_per_lab)), range(len(_LABS))
     ids = {_video_id(split, lab, k) for split, n in counts for k in range(n) for lab in labs}
     filmed = set(render) if isinstance(render, Collection) else ids if render else set()
     if stray := filmed - ids:
         raise DataError(f"There is no video {listed(stray)} to render. Try {listed(sorted(ids))}.")
-    home = Path(root)
+    home = Path(out)
     if taken := [k for k in sorted(filmed) if (home / "videos" / f"{k}.mp4").exists()]:
-        raise DataError(f"{root} holds videos/{taken[0]}.mp4 already. Simulate into a new folder.")
-    train = write_dataset(root, _recordings(seed, 0, videos_per_lab, seconds, home, filmed))
+        raise DataError(f"{out} holds videos/{taken[0]}.mp4 already. Simulate into a new folder.")
+    train = write_dataset(out, _recordings(seed, 0, videos_per_lab, seconds, home, filmed))
     if test_videos_per_lab:
-        write_dataset(
-            root, _recordings(seed, 1, test_videos_per_lab, seconds, home, filmed), "test"
-        )
+        write_dataset(out, _recordings(seed, 1, test_videos_per_lab, seconds, home, filmed), "test")
     return train

@@ -88,16 +88,16 @@ def _swap_in(new: Path, place: Path, undo: contextlib.ExitStack) -> None:
 
 
 def write_dataset(
-    root: PathLike,
+    out: PathLike,
     recordings: Iterable[Recording],
     split: str = "train",
     *,
     overwrite: bool = False,
 ) -> Dataset:
-    """Add `recordings` to `split` of the dataset at `root`, making either if new; return the split.
+    """Add `recordings` to `split` of the dataset at `out`, making either if new; return the split.
     With `overwrite`, a recording takes the place of the video that has its id."""
-    path = Path(root) / f"{check_name(split, 'The split')}.csv"
-    with sole_writer(root) as folder, draft_folder(folder) as draft:
+    path = Path(out) / f"{check_name(split, 'The split')}.csv"
+    with sole_writer(out) as folder, draft_folder(folder) as draft:
         check_version(folder)
         rows: dict[int, Mapping[Any, Any]] = {}
         if path.exists():
@@ -131,4 +131,4 @@ def write_dataset(
                 table = table.drop(columns="half_replaced", errors="ignore")
             write_table(table, path)
             undo.pop_all()
-    return load_dataset(root, split)
+    return load_dataset(out, split)

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS
-from ..data.dataset import Dataset, load_dataset
+from ..data.dataset import Dataset, load_dataset, read_split_table
 from ..data.swaps import read_swaps
 from ..data.video import Video, check_name
 from ..data.writer import Recording, write_dataset
@@ -114,6 +114,35 @@ def _place(
         new.append(entry)
     return new, present
 
+# %% ../../nbs/07_formats/20_importer.ipynb #4b4b6be2
+_DERIVED = re.compile(
+    r"behaviors_labeled|undirected_actions|scored_frames|body_parts_tracked|half_replaced"
+    r"|mouse\d+_name"
+)
+_OF_ANIMALS = re.compile(r"resident|mouse\d+_.+")
+
+
+def _keep_facts(entries: list[Entry], path: Path, notes: list[str]) -> None:
+    "Give each entry the cells of its video's row in the table `path` that it does not fill."
+    ids, cells = read_split_table(path)["video_id"], read_split_table(path, as_text=True)
+    earlier = {k: row.dropna() for k, (_, row) in zip(ids, cells.iterrows(), strict=True)}
+    columns: dict[str, None] = {}
+    for entry in entries:
+        if (row := earlier.get(entry.row["video_id"])) is None:
+            continue
+        kept = {c: row[c] for c in row.index if c not in entry.row and not _DERIVED.fullmatch(c)}
+        who = (c for c in row.index if re.fullmatch(r"resident|mouse\d+_name", c))
+        moved = any(fold(entry.row.get(column, row[column])) != fold(row[column]) for column in who)
+        if moved and (lost := [column for column in kept if _OF_ANIMALS.fullmatch(column)]):
+            raise DataError(
+                f"The animals of {entry.pairing.name} now have other names or places, so its "
+                f"{listed(lost)} in {path} may no longer hold. Give those with --facts."
+            )
+        entry.row |= kept
+        columns |= dict.fromkeys(kept)
+    if columns:
+        notes.append(f"Replaced videos keep these columns of {path}: {listed(columns, 20)}.")
+
 # %% ../../nbs/07_formats/20_importer.ipynb #2c9688cc
 # These go into the dataset, and from there into a run, so that `predict` reads new files alike.
 KEPT_SETTINGS = ("min_confidence", "rename_parts", "rename_animals", "drop_animals")
@@ -204,6 +233,8 @@ def import_files(
         )
     declared = bool(config.looked_for or strict.undirected)
     new, present = _place(entries, root, split, overwrite, declared, old)
+    if overwrite and split in versions:
+        _keep_facts(new, root / f"{split}.csv", notes)
     elsewhere = {video.fact("tracks_digest") for video in old if video.split != split}
     if leaked := [entry.pairing.name for entry in new if entry.row["tracks_digest"] in elsewhere]:
         notes.append(f"Also in another split, which spoils a test: {listed(leaked)}.")
