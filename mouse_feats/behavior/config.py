@@ -6,9 +6,9 @@
 __all__ = ['TrainConfig']
 
 # %% ../../nbs/04_behavior/00_config.ipynb #9308593e
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ..core.config import Config
 from ..lookup.config import AugmentationsConfig, FeaturesConfig
@@ -67,3 +67,8 @@ class TrainConfig(LoopConfig):
     features_config: _WindowConfig = Field(default_factory=_WindowConfig)
     aug: AugmentationsConfig = Field(default_factory=AugmentationsConfig)
     model: _ModelConfig = Field(default_factory=_ModelConfig)
+
+    @field_validator("features_config", mode="before")
+    @classmethod
+    def _take_any_window(cls, given: Any) -> Any:
+        return given.model_dump() if type(given) is FeaturesConfig else given

@@ -102,7 +102,10 @@ def write_origin(origin: Origin, bouts: pd.DataFrame, path: PathLike) -> None:
         try:
             read_json(beside, "origin", _VERSION)
         except DataError:
-            raise DataError(f"{beside} is in the way. Move it, or choose another name.") from None
+            raise DataError(
+                f"{beside} is in the way: it is not ours, or is from a later release. Move it, or "
+                "choose another name."
+            ) from None
     content = {"bouts_sha256": _checksum(bouts), "origin": origin.model_dump(mode="json")}
     write_json(beside, content, "origin", _VERSION)
 

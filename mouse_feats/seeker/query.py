@@ -85,7 +85,8 @@ def open_query(
         y, x = places[np.abs(places - np.median(places, 0)).sum(1).argmin()] + 0.5
     if width is None:
         width = animal_width(film[frame] if marked is None else marked, x, y)
-        width = None if width and width > min(film.size) / 4 else width  # the arena itself
+        if marked is None and width and width > min(film.size) / 4:  # a click on the bare arena
+            width = None
     if width is None:
         raise DataError(
             f"Nothing stands out at {x:g},{y:g} in frame {frame} of {film.path}. Mark the middle "
