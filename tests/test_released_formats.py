@@ -30,8 +30,11 @@ def test_there_is_an_example_of_every_format():
     sources = [*Path(mf.__file__).parent.rglob("*.py")]
     written = kinds(rb'(?:_FORMAT|_KIND, _VERSION) = "(\w+)"', sources)
     written |= kinds(rb'(?:read|write)_json\(.*, "(\w+)", \w+\)', sources)
-    stored = kinds(rb"mouse_feats\.([a-z_]+)", filter(Path.is_file, RELEASES[-1].rglob("*")))
-    assert len(written) >= 10
+    written |= kinds(rb'write_run\(\w+, "(\w+)"', sources)
+    written |= kinds(rb'"format": "mouse_feats\.(\w+)"', sources) - {b"audit"}  # only printed
+    any_kind = b"|".join(sorted(written, key=len, reverse=True))
+    stored = kinds(rb"mouse_feats\.(%s)" % any_kind, filter(Path.is_file, RELEASES[-1].rglob("*")))
+    assert len(written) >= 14
     assert written <= stored
 
 
@@ -88,6 +91,39 @@ def test_a_track_cache_is_used_as_it_is():
     cached, built = (lookup(c).preprocess_batch(batch, False) for c in ("tracks.cache", None))
     torch.testing.assert_close(cached, built, equal_nan=True)
     assert Path("tracks.cache").read_bytes() == before
+
+
+def test_tables_keep_their_columns():
+    def columns():
+        return {path: {*pd.read_csv(path, nrows=0)} for path in Path().rglob("*.csv")}
+
+    then = columns()
+    mf.predict("run", "data", "bouts.csv", **QUIET)
+    mf.report("data", "bouts.csv", "report.html", progress=False)
+    mf.search_similar("index.h5", 4, 2, 4, "hits.csv", top=3)
+    mf.seek_animal("seeker_run", "scene.mp4", "followed", overwrite=True, **FOLLOW, **QUIET)
+    mf.cut_clips("scene.mp4", "bout.csv", "cut", overwrite=True, progress=False)
+    now = columns()
+    assert all(then[path] <= now[path] for path in then)
+
+
+def test_results_keep_their_members_and_keys():
+    videos, scores = mf.load_dataset("data"), mf.score("data", "bouts.csv")
+    audit = mf.check_dataset("data")
+    promised = [
+        (videos, "root split table"),
+        (videos[0], "video_id lab_id fps n_frames row bodyparts video_path fact tracks bouts"),
+        (videos[0].tracks(), "xy mice bodyparts confidence"),
+        (mf.load_run("run"), "config thresholds scores"),
+        (scores, "table counts means mean_f1 mean_f1_interval to_dict"),
+        (audit, "findings errors warnings swaps to_dict"),
+        (mf.report("data", "bouts.csv", "new.html", progress=False), "page folder tables methods"),
+        (mf.init_distributed_mode(device="cpu"), "rank world_size local_rank device launcher"),
+    ]
+    assert not [
+        name for thing, names in promised for name in names.split() if name not in dir(thing)
+    ]
+    assert {"mean_f1", "mean_f1_interval", "means", "videos", "scores"} <= {*scores.to_dict()}
 
 
 def test_a_report_reads_the_side_file_and_replaces_its_own():

@@ -18,6 +18,8 @@ def test_all_that_is_offered_is_pinned():
     ("later", "breaks"),
     [
         (lambda a, b=1, new=0, *, c=2, more=3: 0, False),
+        (lambda a=0, b=1, *, c=2: 0, False),
+        (lambda a, b, *, c=2: 0, True),
         (lambda b, a=1, *, c=2: 0, True),
         (lambda a, new=0, b=1, *, c=2: 0, True),
         (lambda a, *, b=1, c=2: 0, True),
@@ -31,17 +33,31 @@ def test_a_changed_signature_counts_if_it_breaks_a_caller(later, breaks):
     assert bool(lacking({"f": released}, {"f": arguments(later)})) == breaks
 
 
+RELEASED = {"data": {}, "bouts": {}, "--to": {"choices": "ab"}, "--fps": {"type": float}}
+RELEASED |= {"--out": {"default": "x"}, "--top": {"type": int, "required": True}}
+
+
+def command(given):
+    parser = argparse.ArgumentParser()
+    for flag, options in given.items():
+        if options is not None:
+            parser.add_argument(flag, **options)
+    return dict(flags(parser))
+
+
 @pytest.mark.parametrize(
-    ("flag", "options", "breaks"),
+    ("later", "breaks"),
     [
-        ("--to", {"choices": "abc"}, False),
-        ("--to", {"choices": "a"}, True),
-        ("--as", {"choices": "ab"}, True),
-        ("--to", {"choices": "ab", "required": True}, True),
+        (RELEASED | {"--to": {"choices": "abc"}, "more": {"nargs": "?"}}, False),
+        (RELEASED | {"--top": {"type": float}}, False),
+        (RELEASED | {"--to": {"choices": "a"}}, True),
+        (RELEASED | {"--to": None, "--as": {"choices": "ab"}}, True),
+        (RELEASED | {"--to": {"choices": "ab", "required": True}}, True),
+        (RELEASED | {"--fps": {"type": int}}, True),
+        (RELEASED | {"--out": {"default": "y"}}, True),
+        (RELEASED | {"more": {}}, True),
+        ({"bouts": {}} | RELEASED, True),
     ],
 )
-def test_a_changed_flag_counts_if_it_breaks_a_script(flag, options, breaks):
-    released, later = argparse.ArgumentParser(), argparse.ArgumentParser()
-    released.add_argument("--to", choices="ab")
-    later.add_argument(flag, **options)
-    assert bool(lacking(dict(flags(released)), dict(flags(later)))) == breaks
+def test_a_changed_command_counts_if_it_breaks_a_script(later, breaks):
+    assert bool(lacking(command(RELEASED), command(later))) == breaks

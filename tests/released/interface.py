@@ -12,12 +12,20 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from mouse_feats.cli import build_parser
+from mouse_feats.formats.options import ImportConfig
 
 PINNED = Path(__file__).with_suffix(".json")
 PACKAGES = [
     "mouse_feats",
     *(f"mouse_feats.{p}" for p in ("batching", "lookup", "training", "video")),
 ]
+TAKES = {int: ["whole numbers"], float: ["whole numbers", "fractions"]}
+# Of these, only the making and the methods named here are promised.
+ONLY = {
+    "Seeker": ["forward"],
+    "SeekerPipeline": [],
+    "SimilarityIndex": ["search", "matrices", "close"],
+}
 
 
 def arguments(function):
@@ -26,12 +34,11 @@ def arguments(function):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             facts.append("*" if each.kind == each.VAR_POSITIONAL else "**")
             continue
-        fact = each.name if each.kind == each.KEYWORD_ONLY else f"{place} {each.name}"
+        facts.append(each.name if each.kind == each.KEYWORD_ONLY else f"{place} {each.name}")
         if each.default is each.empty:
             required.append(each.name)
         elif isinstance(each.default, bool | int | float | str | tuple | None):
-            fact += f"={each.default!r}"
-        facts.append(fact)
+            facts.append(f"{each.name}={each.default!r}")
     return [*facts, f"requires({' '.join(required)})"]
 
 
@@ -51,7 +58,7 @@ def members(name, kind):
     found = {key: value for base in ours for key, value in vars(base).items()}
     yield name, arguments(kind) if "__init__" in found else []
     for key, value in found.items():
-        if key.startswith("_") or (kind.__name__ == "Seeker" and key != "forward"):
+        if key.startswith("_") or key not in ONLY.get(name, [key]):
             continue
         method = getattr(kind, key)
         yield f"{name}.{key}", arguments(method) if inspect.isroutine(method) and value else []
@@ -72,25 +79,38 @@ def names():
 
 
 def flags(parser):
-    facts, place = [], 0
+    facts, required, place = [], [], 0
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():
                 yield from flags(command)
             continue
         count = "" if action.nargs is None else f"[{action.nargs}]"
-        for flag in action.option_strings or [f"argument {(place := place + 1)}"]:
+        spellings = action.option_strings or [f"{(place := place + 1)}:{action.dest}"]
+        for flag in spellings:
             facts += [flag + count, *(f"{flag}={choice}" for choice in action.choices or ())]
-    required = [a.option_strings[-1] for a in parser._actions if a.required and a.option_strings]
+            facts += [f"{flag} takes {kind}" for kind in TAKES.get(action.type, ())]
+            if action.default not in (None, argparse.SUPPRESS):
+                facts.append(f"{flag} is {action.default!r} by default")
+        required += spellings[-1:] * action.required
     yield parser.prog, [*facts, f"requires({' '.join(sorted(required))})"]
 
 
 def offered():
-    return dict([*names(), *flags(build_parser())])
+    keywords = "import_files(**)", [*settings(ImportConfig)]
+    return dict([*names(), keywords, *flags(build_parser())])
 
 
 def pinned():
     return json.loads(PINNED.read_text()) if PINNED.exists() else {}
+
+
+def holds(fact, facts):
+    """A demand holds if no more is demanded."""
+    if not fact.startswith("requires("):
+        return fact in facts
+    demands = ({*each[9:-1].split()} for each in facts if each.startswith("requires("))
+    return any(demand <= {*fact[9:-1].split()} for demand in demands)
 
 
 def lacking(wanted, held):
@@ -98,7 +118,7 @@ def lacking(wanted, held):
     return {
         name: lost
         for name, facts in wanted.items()
-        if (lost := [fact for fact in facts if fact not in held.get(name, ())]) or name not in held
+        if (lost := [f for f in facts if not holds(f, held.get(name, ()))]) or name not in held
     }
 
 
