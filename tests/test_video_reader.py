@@ -7,7 +7,10 @@ import math
 import multiprocessing
 import os
 import pickle
+import platform
 import shutil
+import subprocess
+import sys
 from fractions import Fraction
 
 import av
@@ -557,6 +560,21 @@ def test_requests_that_make_no_sense(video, options):
 def test_requests_too_large_for_memory(video, options):
     with pytest.raises(DataError, match="memory"):
         load_video(video(), **options)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's heap")
+def test_a_frame_reuses_the_pages_of_earlier_ones(tmp_path):
+    script = """
+import itertools, resource, sys, mouse_feats as mf
+frames = iter(mf.VideoReader(sys.argv[1]))
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for frame in itertools.islice(frames, 40): pass
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    path = encode(tmp_path / "large.mp4", n=80, size=(1024, 1024))
+    faults = int(subprocess.check_output([sys.executable, "-c", script, path]))
+    assert faults < 40 * 768 / 4  # a picture fills 768 pages
 
 
 def test_pictures_too_large_for_memory(video):

@@ -9,6 +9,7 @@ __all__ = ['VideoReader']
 import contextlib
 import ctypes
 import itertools
+import math
 import operator
 import os
 from collections import deque
@@ -36,6 +37,9 @@ class _Decoder:
         self.scaler = VideoReformatter()
         self.ready: deque[av.VideoFrame] = deque()
         self.passed = -1  # Frames up to this one may have been used or skipped.
+        # glibc keeps spare memory in proportion to the largest block yet freed, if under 32 MiB.
+        # Free one of several pictures, or each frame's pages go back and are faulted in again.
+        np.empty(min(16 * math.prod(index.stored_size), 30 * 2**20), np.uint8)
         self._open()
 
     def __del__(self) -> None:
