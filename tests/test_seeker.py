@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from mouse_feats.seeker import track
 from mouse_feats.seeker.examples import draw_queries, fixed_queries, scene_example, states_of
 from mouse_feats.seeker.identity import disagreements
 from mouse_feats.seeker.layers import Sighting
+from mouse_feats.seeker.query import open_query
 from mouse_feats.seeker.scenes import Scene
 from mouse_feats.seeker.sizes import animal_width
 from mouse_feats.video.encode import write_video
@@ -172,6 +174,17 @@ def test_files_are_in_the_videos_own_pixels_and_frames(cage, tmp_path, monkeypat
     other = mf.write_dataset(tmp_path / "other", [simulate_recording(seconds=2, video_name="nest")])
     with pytest.raises(mf.DataError, match=r"is 'cage' in .* and 'nest'"):
         mf.cut_clips(other, out / "hidden.csv", tmp_path / "wrong")
+
+
+@pytest.mark.parametrize("floor", [60, 190])
+def test_a_click_on_a_stain_is_doubted(tmp_path, floor):
+    picture = np.full((120, 160, 3), floor, np.uint8)
+    picture[20:36, 20:50], picture[80:96, 100:130] = 250 - floor, floor - 12
+    film = mf.VideoReader(write_video([picture] * 2, tmp_path / "cage.mp4", 30))
+    with warnings.catch_warnings(action="error"):
+        open_query(film, 0, None, (35, 28), None)
+    with pytest.warns(mf.DataWarning, match="115,88 .* may be the floor"):
+        open_query(film, 0, None, (115, 88), None)
 
 
 @pytest.fixture(scope="module")

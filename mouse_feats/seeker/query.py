@@ -7,16 +7,17 @@ __all__ = ['Query', 'open_query']
 
 # %% ../../nbs/10_seeker/18_query.ipynb #012937d3
 import os
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.errors import DataError
+from ..core.errors import DataError, DataWarning
 from ..core.files import PathLike
 from .examples import dot
-from .sizes import animal_width, scaled_reader, width_limits
+from .sizes import animal_width, contrast, scaled_reader, width_limits
 from ..video.reader import VideoReader
 
 # %% ../../nbs/10_seeker/18_query.ipynb #b5d35bcd
@@ -87,6 +88,13 @@ def open_query(
         width = animal_width(film[frame] if marked is None else marked, x, y)
         if marked is None and width and width > min(film.size) / 4:  # a click on the bare arena
             width = None
+        if marked is None and width and contrast(film[frame], x, y, width) < 25:
+            warnings.warn(
+                f"What is at {x:g},{y:g} in frame {frame} of {film.path} is faint, and may be the "
+                "floor. Check in the overlay that it is an animal.",
+                DataWarning,
+                stacklevel=3,
+            )
     if width is None:
         raise DataError(
             f"Nothing stands out at {x:g},{y:g} in frame {frame} of {film.path}. Mark the middle "
