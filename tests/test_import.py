@@ -283,6 +283,17 @@ def test_exported_bouts_import_as_they_were(tmp_path_factory, drawn, fps, to):
     assert (again.scored, set(again.labeled)) == (first[0].scored, set(first[0].labeled))
 
 
+@pytest.mark.parametrize("to", ["boris", "frames"])
+def test_corrections_come_back_without_touching_other_labels(tmp_path, to):
+    day1, day3 = pose(tmp_path, "day1"), pose(tmp_path, "day3")
+    study = run(tmp_path, [day1, day3], labels=labels(tmp_path, "day1", "a,b,attack,1,2"))
+    said = [study.bouts().assign(video_id=v.video_id, stop_frame=90) for v in study]
+    with pytest.warns(mf.DataWarning, match="videos that have labels: day1. "):
+        mf.export_bouts(study, pd.concat(said).assign(trained_on=False), tmp_path / "out", to=to)
+    study = run(tmp_path, day3, labels=tmp_path / "out", overwrite=True)
+    assert [rows(video)[0][-2:] for video in mf.load_dataset(study.root)] == [[30, 60], [30, 90]]
+
+
 def test_every_real_pose_file_imports(shared, tmp_path):
     files = [
         p

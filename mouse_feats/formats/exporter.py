@@ -230,7 +230,15 @@ def export_bouts(
     if to not in ("boris", "frames"):
         raise DataError(f"Bouts cannot be exported to '{to}'. {suggest(to, ['boris', 'frames'])}")
     dataset = open_split(videos, split, "test")
-    scored = _gather(dataset, read_bouts(bouts))
+    scored = _gather(dataset, table := read_bouts(bouts))
+    labelled = [one.name for one in scored if one.video.annotation_path.exists()]
+    if labelled and "trained_on" in table:  # a column of predictions only
+        warnings.warn(
+            f"Predictions are exported for videos that have labels: {listed(labelled)}. To keep "
+            "those labels, leave these videos out when you import the corrections.",
+            DataWarning,
+            stacklevel=2,
+        )
     if to == "boris":
         _check_free(paths := [Path(out, f"{dataset.split}.boris")], "boris-project", overwrite)
         project = json.dumps(_boris_project(scored, dataset.split))
