@@ -249,6 +249,7 @@ def test_out_of_fold_videos_count_and_are_announced(videos):
     assert json.loads(json.dumps(scores.to_dict()))["out_of_fold"] == [1]
     assert "on 3 videos (1 out of fold)" in str(scores)
     assert "Out of fold: 1" in scores.notes[-1]
+    assert "1 more had no predicted bout" in scores.notes[-1]
 
 
 def test_text_fits_a_terminal(tmp_path):

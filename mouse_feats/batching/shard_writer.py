@@ -225,7 +225,8 @@ def write_shards(
             _tidy(folder)
             if (found := _own_files(folder)) and not overwrite:
                 raise DataError(
-                    f"{folder} holds {found[0].name} already. Choose another folder, or overwrite."
+                    f"{folder} holds {found[0].name} already. Choose another folder, or pass "
+                    "--overwrite."
                 )
             counts = _write_tars(_members(samples, folder), folder / _NEW, max_samples, max_bytes)
             if not counts:

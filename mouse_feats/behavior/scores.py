@@ -190,7 +190,9 @@ def score(
     per_video = pd.DataFrame(rows, columns=keys + TALLY_COLUMNS).groupby(keys).sum().reset_index()
     flagged = set(bouts["video_id"][bouts["out_of_fold"]]) if "out_of_fold" in bouts else set()
     if folded := sorted(flagged.intersection(per_video["video_id"]).difference(trained)):
+        silent = len(set(per_video["video_id"]) - set(bouts["video_id"]))
         notes.append(
             f"Out of fold: {len(folded)} video(s), each predicted by a model that never saw it."
+            + f" {silent} more had no predicted bout to say so." * bool(silent)
         )
     return Scores(per_video, (*doubts, *notes), tuple(trained), tuple(map(int, folded)))

@@ -99,8 +99,8 @@ def _learnt(
     actions, hz, parts = config.actions, config.features_config.hz, config.features_config.bodyparts
     tuning = Tuning.fit(pooled := Tally(tallies), actions, hz)
     if untuned := [action for action in actions if not pooled.of(action)]:
-        note = f"{listed(untuned)} is in too few videos to tune on, so a default threshold is used."
-        warnings.warn(f"{note} Label it in more videos.", DataWarning, stacklevel=3)
+        note = f"Too few videos to tune on have {listed(untuned)}, so a default threshold is used."
+        warnings.warn(f"{note} Label more videos.", DataWarning, stacklevel=3)
 
     def ids(some: Sequence[VideoLabels]) -> list[int]:
         return [one.video.video_id for one in some]
