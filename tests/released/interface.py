@@ -13,12 +13,22 @@ from pydantic import BaseModel
 
 from mouse_feats.cli import build_parser
 from mouse_feats.formats.options import ImportConfig
+from mouse_feats.formats.shards import ShardLayout
 
 PINNED = Path(__file__).with_suffix(".json")
 PACKAGES = [
     "mouse_feats",
     *(f"mouse_feats.{p}" for p in ("batching", "lookup", "training", "video")),
 ]
+# What the guides import from further down.
+TAUGHT = {
+    "review.measures": "video_table",
+    "review.groups": "unit_table",
+    "review.errors": "confusion_table disagreement_table uncertain_table",
+    "review.plots": "plot_animals plot_effects plot_scores plot_time_course plot_pairs "
+    "plot_confusions",
+    "review.clips": "read_clips",
+}
 TAKES = {int: ["whole numbers"], float: ["whole numbers", "fractions"]}
 # Of these, only the making and the methods named here are promised.
 ONLY = {
@@ -76,6 +86,11 @@ def names():
                 yield from members(name, thing)
             elif callable(thing):
                 yield name, arguments(thing)
+    for module, taught in TAUGHT.items():
+        found = vars(importlib.import_module(f"mouse_feats.{module}"))
+        yield from ((f"{module}.{name}", arguments(found[name])) for name in taught.split())
+    yield "ShardLayout.read", arguments(ShardLayout.read)
+    yield "ShardLayout", [*ShardLayout.__annotations__]
 
 
 def flags(parser):
