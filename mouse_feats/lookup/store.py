@@ -10,7 +10,7 @@ __all__ = ['Extent', 'TrackIndex', 'named_mice', 'TrackStore', 'store_shape', 'a
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -26,7 +26,7 @@ from ..core.errors import DataError, DataWarning, listed
 from ..data.tracks import MAX_FRAMES, MAX_MICE, check_size, read_parquet
 from ..data.video import Video
 from .room import check_room, free_memory, no_room
-from .rows import LANES, pack_rows, row_width, unpack_rows
+from .rows import LANES, compiled, pack_rows, row_width, unpack_rows
 
 # %% ../../nbs/02_lookup/05_store.ipynb #2f5ac7a4
 class Extent(NamedTuple):
@@ -36,6 +36,40 @@ class Extent(NamedTuple):
     mice: tuple[int, ...]
     n_frames: int
     fps: float
+
+
+@compiled
+def _search(known: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.int32]:
+    """Where each of `keys` would be in the sorted `known`.
+
+    Ids come in no order, so a search that branches mostly guesses wrong. This one takes each step
+    for all keys at once, and adds where others branch."""
+    low, count = np.zeros(len(keys), np.int32), len(known)
+    while count > 1:
+        half = count >> 1
+        for k in range(len(keys)):
+            low[k] += half * (known[np.uint32(low[k] + half)] <= keys[k])
+        count -= half
+    return low
+
+
+@compiled
+def _find(
+    videos: NDArray[np.int64],
+    mice: NDArray[np.int64],
+    table: NDArray[np.int64],
+    ids: NDArray[np.int64],
+) -> int:
+    "Turn the mice in `ids[1:]` into tracks. Return -1, or the place in `ids` of one with none."
+    rows = _search(videos, ids[0])
+    for who in range(1, len(ids)):
+        columns = _search(mice, ids[who])
+        for k in range(ids.shape[1]):
+            row, column = np.uint32(rows[k]), np.uint32(columns[k])
+            if videos[row] != ids[0, k] or mice[column] != ids[who, k] or table[row, column] < 0:
+                return who * len(rows) + k
+            ids[who, k] = table[row, column]
+    return -1
 
 
 class TrackIndex:
@@ -64,19 +98,19 @@ class TrackIndex:
             raise DataError(f"The lookup has no video {key}. It has {listed(self.extents)}.")
         return self.extents[key]
 
-    def find(self, videos: NDArray[np.int64], mice: NDArray[np.int64]) -> NDArray[np.int64]:
+    def find(
+        self, videos: NDArray[np.int64], mice: Iterable[NDArray[np.int64]]
+    ) -> NDArray[np.int64]:
         "The track numbers [N, B] of `mice` [N, B] in `videos` [B]."
-        row, column = self._videos[:-1].searchsorted(videos), self._mice[:-1].searchsorted(mice)
-        tracks = self._tracks.take(row * len(self._mice) + column)
-        known = (self._videos[row] == videos) & (self._mice[column] == mice) & (tracks >= 0)
-        if not known.all():
-            who, sample = np.argwhere(~known)[0]
-            extent = self.extent(videos[sample])
+        ids = np.array([videos, *mice], np.int64)
+        if (bad := _find(*self.tables, ids)) >= 0:
+            who, sample = divmod(bad, len(videos))
+            extent = self.extent(ids[0, sample])
             raise DataError(
-                f"Video {extent.video_id} has no mouse {mice[who, sample]}. "
+                f"Video {extent.video_id} has no mouse {ids[who, sample]}. "
                 f"Its mice are {listed(extent.mice)}."
             )
-        return tracks
+        return ids[1:]
 
 # %% ../../nbs/02_lookup/05_store.ipynb #c2f9aeef
 def _is_counted(column: pa.ChunkedArray, limit: int) -> bool:
