@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import threading
@@ -135,3 +136,23 @@ def test_batches_from_the_side_stream_are_whole():
     batches = DataPrefetcher(loader, lambda x: x.float() * 2, channels_last=True, device="cuda")
     ends = torch.stack([torch.stack(batch.aminmax()) for batch in batches])
     assert ends.tolist() == [[2 * k, 2 * k] for k in range(100)]
+
+
+def collecting(batch):
+    gc.collect()
+    return batch[0]
+
+
+@pytest.mark.gpu
+def test_a_forked_worker_survives_an_old_batch_in_the_garbage():
+    gc.disable()
+    try:
+        cycle = list(DataPrefetcher([torch.ones(9)], device="cuda"))
+        cycle.append(cycle)
+        del cycle
+        loader = DataLoader(
+            range(3), num_workers=1, collate_fn=collecting, multiprocessing_context="fork"
+        )
+        assert list(loader) == [0, 1, 2]
+    finally:
+        gc.enable()

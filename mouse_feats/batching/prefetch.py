@@ -8,6 +8,9 @@ __all__ = ['to_device', 'DataPrefetcher']
 # %% ../../nbs/06_batching/06_prefetch.ipynb #3f47468b
 import copy
 import dataclasses
+import functools
+import gc
+import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -57,6 +60,14 @@ def _hand_over(batch: Any, ready: torch.cuda.Event, device: torch.device) -> Non
     stream = torch.cuda.current_stream(device)
     stream.wait_event(ready)
     _map_tensors(lambda x: x.record_stream(stream) if x.device == device else None, batch)
+
+
+@functools.cache
+def _spare_forked_workers() -> None:
+    """Freeing a batch that was handed over calls CUDA, which kills a forked process. So a worker
+    must not collect the garbage that it inherits, where an old batch may lie."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _end_pass(batches: Iterator[Any]) -> None:
@@ -136,6 +147,7 @@ class DataPrefetcher:
         wait(list(self._fetching))  # an unfinished pass may share persistent workers with this one
         side = None
         if self.device.type == "cuda":
+            _spare_forked_workers()
             side = torch.cuda.Stream(self.device)
             side.wait_stream(torch.cuda.current_stream(self.device))  # for the transform's weights
         batches = iter(self.loader)
