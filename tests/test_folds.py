@@ -78,7 +78,9 @@ def test_a_folds_labels_reach_neither_its_network_nor_the_tally_it_is_tuned_on(s
     made = [reversed_roles(recording(k)) if k in held else recording(k) for k in range(1, 7)]
     second = mf.train(mf.write_dataset(tmp_path, made), tmp_path / "run", **FOLDS)
     assert second.learnt.folds[0].videos == held
-    torch.testing.assert_close(weights(first)[0], weights(second)[0], rtol=0, atol=0)
+    torch.testing.assert_close(
+        weights(first)[0], weights(second)[0], rtol=0, atol=0, check_device=False
+    )
     # Its own tally says that the network is always wrong, which would turn the slope over.
     assert second.learnt.folds[0].tuning.pooled["chase"].slope > 0
     counts = second.scores.counts.query("video_id in @held")

@@ -287,7 +287,7 @@ def test_fields_decode_to_what_was_stored(tmp_path):
         "labels.json": ["rear"],
     }
     write_shards([{"__key__": "a", **sample}], tmp_path)
-    (batch,) = shard_loader(tmp_path, 1, rename={"labels": "actions"})
+    (batch,) = shard_loader(tmp_path, 1, rename={"labels": "actions"}, device="cpu")
     assert (batch.pop("__key__"), batch.pop("actions")) == (["a"], [["rear"]])
     side = batch.pop("side")
     assert (side.shape, side.dtype) == ((1, 3, 8, 8), torch.uint8)
@@ -328,7 +328,7 @@ def test_optional_unstacked_and_replaced_fields(tmp_path):
     options = {"fields": ["keypoints", "x"], "keypoints_file": better, "shuffle": False}
     (batch,) = shard_loader(path, 2, optional=["mask"], unstacked=["x"], **options)
     expected = torch.tensor([[[0.1, 0.5, 1]], [[0.5, 0.125, 1]]])
-    torch.testing.assert_close(batch["keypoints"], expected)
+    torch.testing.assert_close(batch["keypoints"].cpu(), expected)
     assert [x.tolist() for x in batch["x"]] == [[1], [1, 2]]
     assert batch["mask"][0].shape == (10, 20)
     assert batch["mask"][1] is None

@@ -397,7 +397,7 @@ def test_pose_alone_from_a_pretrained_run(cli, study, tmp_path):
     cli(f"similar index start {study}/data --out i.h5", "not a mouse_feats similarity_run")
     cli(f"similar train {study}/data --out run --config tiny.toml --init start --alone")
     ours, theirs = SimilarityRun.load("run").encoder.network, start.networks[0]
-    biases = (network.members[0].enter.bias for network in (ours, theirs))
+    biases = (network.members[0].enter.bias.cpu() for network in (ours, theirs))
     torch.testing.assert_close(*biases, atol=0.006, rtol=0)  # two small steps away
     assert images(tmp_path / "run") == TAGS | FRAMES
 

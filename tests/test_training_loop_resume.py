@@ -33,7 +33,7 @@ def _no_trace():
 
 
 def same(a, b):
-    assert_close(a, b, rtol=0, atol=0)
+    assert_close(a, b, rtol=0, atol=0, check_device=False)  # DataParallel moves to a GPU
 
 
 def stepped(width=2, kind=torch.optim.Adam):
