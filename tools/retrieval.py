@@ -4,7 +4,7 @@
     python tools/retrieval.py copies VIDEOS RUN [--seed N]      finding the source of a copy
     python tools/retrieval.py scale RUN                         a search of 100 simulated hours
 
-RUN is from `mouse-feats similar train`.
+RUN is from `mouse-feats similar train`; for `scale`, on simulated mice such as the demo's.
 """
 
 import argparse
