@@ -67,6 +67,12 @@ def test_chaser_and_chased_are_told_apart(study):
     assert mf.score(study, swapped).mean_f1 < 0.05
 
 
+def test_a_run_names_the_code_that_ran_whatever_is_installed(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(mf, "__version__", "7.7.7")
+    mf.train(study, tmp_path, steps=1, **SMALL)
+    assert mf.load_run(tmp_path).learnt.release == "7.7.7"
+
+
 def test_what_nobody_looked_for_gives_no_gradient(study, tmp_path):
     one = relabel(recording(1, CHASES[:1]), scored_frames=[[300, 400]])
     videos, run = mf.write_dataset(tmp_path, [one]), mf.load_run(study / "run")

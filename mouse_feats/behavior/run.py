@@ -6,7 +6,6 @@
 __all__ = ['Fold', 'Learnt', 'Run', 'load_run']
 
 # %% ../../nbs/04_behavior/10_run.ipynb #95238f2e
-import importlib.metadata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +19,7 @@ from .network import BehaviorNetwork
 from .scores import Scores
 from .tuning import Tuning
 from ..core.config import Config
-from ..core.files import PathLike
+from ..core.files import PathLike, release
 from ..lookup.vocabularies import Vocabularies
 from ..training.runs import reading_run, write_run
 
@@ -39,7 +38,7 @@ class Fold(Config):
 class Learnt(Config):
     "What a run took from its data, besides weights."
 
-    release: str = Field(default_factory=lambda: importlib.metadata.version("mouse_feats"))
+    release: str = Field(default_factory=release)
     tuning: Tuning = Tuning()
     folds: list[Fold] = Field(default=[], description="One for each network, or none")
     counts: list[dict[str, Any]] = Field(default=[], description="Scores.counts, out of fold")

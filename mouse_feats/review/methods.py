@@ -6,7 +6,6 @@
 __all__ = ['counted', 'simulated', 'methods_text']
 
 # %% ../../nbs/08_review/08_methods.ipynb #5d282030
-import importlib
 import math
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +13,7 @@ import pandas as pd
 
 from ..behavior.facts import fact_text, is_simulated
 from ..core.errors import listed
+from ..core.files import release
 from .study import Study
 
 # %% ../../nbs/08_review/08_methods.ipynb #ff23992b
@@ -101,5 +101,4 @@ def methods_text(
     sentences = [*_data(study), model, *_accuracy(study), *_measures(study, bin_seconds)]
     if column is not None and effects is not None and len(effects):
         sentences += _statistics(column, effects)
-    version = importlib.import_module("mouse_feats").__version__  # the package lies above us
-    return " ".join([*sentences, f"Tables were made with mouse_feats {version}."])
+    return " ".join([*sentences, f"Tables were made with mouse_feats {release()}."])
