@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import itertools
 import json
@@ -263,7 +264,45 @@ def test_a_gpu_kernel_is_checked_once_for_each_kind_of_batch(lookup, monkeypatch
     lookup.backend = "triton"
     for size, dtype in [(1, torch.float32), (2, torch.float32), (3, torch.float16)]:
         lookup.preprocess_batch(ask(size), False, dtype=dtype)
-    assert sizes == [33, 1, 2, 33, 3]
+    lookup.feats_config.frames_in_window = 7  # as prediction has another for each video
+    lookup.preprocess_batch(ask(4), False)
+    assert sizes == [33, 1, 2, 33, 3, 4]
+
+
+def all_good(tables, ids, frames):
+    return ids[1:].clamp(0, 1), frames, torch.ones(1)
+
+
+@pytest.mark.parametrize(("kernel", "message"), [(broken_build, "no compiler"), (all_good, "not")])
+def test_a_faulty_kernel_for_ids_gives_way_to_torch(lookup, monkeypatch, kernel, message):
+    monkeypatch.setattr(device_ids, "find_triton", kernel)
+    index = device_ids.DeviceIndex(lookup.store.index, lookup.device)
+    with pytest.warns(RuntimeWarning, match=message):
+        tracks, _ = index.find(torch.tensor([[10], [2], [1]]), torch.ones(1).double(), True)
+    assert [lookup.store.index.keys[k] for k in tracks] == [(10, 2), (10, 1)]
+
+
+@pytest.mark.parametrize(("device", "backend"), PATHS)
+@given(seed=st.integers(0, 2**32), videos=st.integers(1, 40), size=st.sampled_from([1, 256, 300]))
+def test_ids_find_what_a_dict_finds(device, backend, seed, videos, size):
+    rng = np.random.default_rng(seed)
+    ids = rng.choice(2**62, videos, replace=False).tolist()
+    index = TrackIndex(
+        [Extent(k, tuple(sorted({*rng.integers(9, size=3).tolist()})), 5, 1.0) for k in ids]
+    )
+    numbers = {key: number for number, key in enumerate(index.keys)}
+    asked = np.array([[k, *rng.choice(index.extent(k).mice, 2)] for k in rng.choice(ids, size)])
+    asked[rng.integers(size), rng.integers(3)] += seed % 3 - 1
+    wanted = np.array([[numbers.get((k, mouse), -1) for mouse in mice] for k, *mice in asked])
+    wanted[(wanted < 0).any(1)] = -1
+    with pytest.raises(DataError) if (wanted < 0).any() else contextlib.nullcontext():
+        if backend == "numba":
+            assert_array_equal(index.find(asked[:, 0], asked.T[1:]).T, wanted)
+        else:
+            there = device_ids.DeviceIndex(index, torch.device(device))
+            given = torch.tensor(asked.T.copy()).to(device), torch.ones(size).double().to(device)
+            assert_array_equal(there.find(*given, backend == "triton")[0].T.cpu(), wanted)
+            there.check(wait=True)
 
 
 @pytest.fixture(

@@ -22,16 +22,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mouse_feats.lookup.rows import row_width
-from mouse_feats.lookup.triton_kernel import _BLOCK, _kernel
+from mouse_feats.lookup.triton_kernel import _BLOCK, _kernel, _tracks, _windows
 from mouse_feats.lookup.windows import WINDOW_KEYS
 
-kernel = _kernel()
-for kind, samples, parts in [("fp32", 25, 11), ("fp16", 1, 1), ("bf16", 8, 35)]:
-    sizes = {"SAMPLES": samples, "PARTS": parts, "WIDTH": row_width(parts), "BLOCK": _BLOCK}
+jobs = [(_tracks, "fp32", 1), (_windows, "fp32", 11), (_windows, "fp16", 1), (_windows, "bf16", 35)]
+for function, kind, parts in jobs:
+    kernel = _kernel(function)
+    sizes = {"PARTS": parts, "WIDTH": row_width(parts), "BLOCK": _BLOCK}
+    sizes = {name: size for name, size in sizes.items() if name in kernel.arg_names}
     types = (
-        {"rows": "*i32", "size": "i32"}
-        | dict.fromkeys(["start", "length", "tracks"], "*i64")
-        | dict.fromkeys(["fps", "frames", "seconds", "steps", "times"], "*fp64")
+        {"rows": "*i32", "verdicts": "*i8"}
+        | dict.fromkeys(["size", "samples", "n_videos", "n_mice"], "i32")
+        | dict.fromkeys(["start", "length", "tracks", "videos", "mice", "table", "ids"], "*i64")
+        | dict.fromkeys(["fps", "frames", "seconds", "steps", "times", "centres"], "*fp64")
         | dict.fromkeys(WINDOW_KEYS, f"*{kind}")
         | dict.fromkeys(sizes, "constexpr")
     )

@@ -6,8 +6,11 @@
 __all__ = ['DeviceIndex']
 
 # %% ../../nbs/02_lookup/10_device_ids.ipynb #47c60c43
+import functools
 import threading
+import warnings
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,15 +18,25 @@ from torch import Tensor
 
 from ..core.errors import DataError
 from .store import TrackIndex
+from .triton_kernel import find_triton
 
 # %% ../../nbs/02_lookup/10_device_ids.ipynb #96b31f58
 def _send_home(verdict: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
     "Start copying `verdict` to the host. The copy can be read once the event has happened."
     if not verdict.is_cuda:
         return verdict, None
-    home = torch.empty((), dtype=verdict.dtype, device="cpu", pin_memory=True)
+    home = torch.empty(verdict.shape, dtype=verdict.dtype, device="cpu", pin_memory=True)
     home.copy_(verdict, non_blocking=True)
     return home, torch.cuda.current_stream(verdict.device).record_event()
+
+
+def _find_torch(tables: Sequence[Tensor], ids: Tensor, frames: Tensor) -> tuple[Tensor, ...]:
+    videos, mice, table = tables
+    row, column = torch.bucketize(ids[0], videos[:-1]), torch.bucketize(ids[1:], mice[:-1])
+    tracks = table[row, column]
+    known = ((mice[column] == ids[1:]) & (tracks >= 0)).all(0)
+    good = known & (videos[row] == ids[0]) & (frames.abs() < torch.inf)
+    return torch.where(good, tracks, -1), torch.where(good, frames, torch.nan), good.all()
 
 
 class DeviceIndex:
@@ -38,18 +51,37 @@ class DeviceIndex:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._index, self._device)  # events and locks cannot be copied
 
-    def find(self, ids: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    @functools.cached_property
+    def _triton_works(self) -> bool:
+        "Whether it agrees with torch on every track, and on ids just beside them. This waits."
+        own = torch.tensor(self._index.keys).T[[0, 1, 1]]
+        ids = torch.cat([own, own + torch.eye(3, dtype=torch.int64)[:, own[0] % 3]], 1)
+        frames = torch.arange(ids.shape[1], dtype=torch.float64)
+        frames[0] = torch.inf
+        given = self._tables, ids.to(self._device), frames.to(self._device)
+        try:
+            ours, theirs = (
+                (*f[:2], f[2].bool().all()) for f in (find_triton(*given), _find_torch(*given))
+            )
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        except Exception as error:  # compilers and drivers raise errors of every kind
+            message = (
+                f"The Triton kernel for ids failed ({type(error).__name__}: {error}), so torch "
+                "finds them, more slowly. Pass backend='torch' to avoid this warning."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return False
+        return True
+
+    def find(self, ids: Tensor, frames: Tensor, triton: bool = False) -> tuple[Tensor, Tensor]:
         """Tracks [2, B] and frames [B], from int64 `ids` [video, agent, target; B] and `frames`.
 
         A sample with an unknown id, or a frame that is not finite, gets -1 and NaN. `ids` is kept
         for `check`, so must not be changed afterwards."""
-        videos, mice, table = self._tables
-        row, column = torch.bucketize(ids[0], videos[:-1]), torch.bucketize(ids[1:], mice[:-1])
-        tracks = table[row, column]
-        known = ((mice[column] == ids[1:]) & (tracks >= 0)).all(0)
-        good = known & (videos[row] == ids[0]) & (frames.abs() < torch.inf)
-        self._unread.append((*_send_home(good.all()), ids))
-        return torch.where(good, tracks, -1), torch.where(good, frames, torch.nan)
+        find = find_triton if triton and self._triton_works else _find_torch
+        tracks, frames, verdict = find(self._tables, ids, frames)
+        self._unread.append((*_send_home(verdict), ids))
+        return tracks, frames
 
     def check(self, wait: bool) -> None:
         "Raise for the oldest bad batch not yet reported. Without `wait`, read only what has come."
@@ -61,7 +93,7 @@ class DeviceIndex:
                         return
                     arrival.synchronize()
                 self._unread.popleft()
-                if not good:
+                if not good.numpy().all():
                     raise DataError(
                         f"{self._explain(ids)} That was in an earlier batch, given on "
                         f"{self._device}, whose bad samples got windows of NaN."

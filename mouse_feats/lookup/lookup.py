@@ -71,7 +71,8 @@ def _column(batch: Mapping[str, Any], name: str, device: torch.device) -> Column
             f"The batch's {name} has shape {list(array.shape)}. Give one value a sample."
         )
     if name == "frame":
-        if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
+        whole = array.dtype.kind in "iu"
+        if not (whole or (array.dtype.kind == "f" and np.isfinite(array).all())):
             raise DataError("The batch's frame must hold finite numbers. Give frame numbers.")
         return array.astype(np.float64)
     if array.size and array.dtype.kind not in "iu":
@@ -156,7 +157,7 @@ class FeaturesLookup:
     ) -> None:
         self.device = pick_device(device)
         self.backend = backend or _default_backend(self.device)
-        self._proven: set[tuple[int, torch.dtype]] = set()  # Triton compiles a kernel for each
+        self._proven: set[torch.dtype] = set()  # Triton compiles a kernel for each
         self.feats_config, self.aug_config = copy.deepcopy((feats_config, aug_config))
         self.generator = torch.Generator()
         self.generator.manual_seed(torch.initial_seed() if seed is None else seed)
@@ -266,10 +267,12 @@ class FeaturesLookup:
         on_host = [column for column in ids if isinstance(column, np.ndarray)]
         tracks: Column
         if len(on_host) == len(ids) and isinstance(frames, np.ndarray):
-            tracks = self.store.index.find(on_host[0], np.stack(on_host[1:]))
+            tracks = self.store.index.find(on_host[0], on_host[1:])
         else:
             *sent, centres = upload([*ids, frames], self.device)
-            tracks, frames = self._device_index.find(torch.stack(sent), centres)
+            tracks, frames = self._device_index.find(
+                torch.stack(sent), centres, self.backend == "triton"
+            )
         steps = window_steps(self.feats_config.frames_in_window)
         queries = Queries(tracks, frames, self._seconds(len(frames), is_train), steps)
         if self.store.time_device.type == "cpu":
@@ -278,14 +281,14 @@ class FeaturesLookup:
 
     def _codes_of(self, tracks: Column) -> tuple[Tensor, ...]:
         if isinstance(tracks, Tensor):
-            own, other = self._device_codes[:, tracks].unbind(1)
-            return tuple(torch.cat([own, other[len(VIDEO_FIELDS) :]]).unbind())
+            both = self._device_codes[:, tracks].flatten(0, 1).unbind()  # agent and target by turns
+            return both[::2] + both[2 * len(VIDEO_FIELDS) + 1 :: 2]
         codes = self._codes.take(tracks[0], 1), self._codes[len(VIDEO_FIELDS) :].take(tracks[1], 1)
         return tuple(torch.from_numpy(np.concatenate(codes)).to(self.device).unbind())
 
     def _sampler(self, samples: int, dtype: torch.dtype) -> Sampler:
         "The backend's function. Triton must first show that it works here, or torch takes over."
-        if self.backend == "triton" and (samples, dtype) not in self._proven:
+        if self.backend == "triton" and dtype not in self._proven:
             if fault := find_fault(_SAMPLERS["triton"], self.store, samples, dtype):
                 message = (
                     f"The Triton kernel {fault}, so the lookup on {self.device} uses the slower "
@@ -294,7 +297,7 @@ class FeaturesLookup:
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
                 self.backend = "torch"
             else:
-                self._proven.add((samples, dtype))
+                self._proven.add(dtype)
         return _SAMPLERS[self.backend]
 
     def preprocess_batch(

@@ -97,5 +97,7 @@ class PairWindows:
             "agent_seen": torch.stack([bodies.seen[agent] for bodies, agent, _ in rows]),
             "target_seen": torch.stack([bodies.seen[target] for bodies, _, target in rows]),
         }
+        facts |= {name: query[name] for name in ("agent", "target")}
         device = batch["agent_x"].device
-        return batch | {name: fact.to(device) for name, fact in facts.items()}
+        unawaited = device.type == "cuda"
+        return batch | {k: fact.to(device, non_blocking=unawaited) for k, fact in facts.items()}

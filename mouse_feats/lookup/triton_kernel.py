@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from mouse_feats.lookup.windows import (
 )
 
 # %% auto #0
-__all__ = ['tl', 'Sampler', 'sample_triton', 'find_fault']
+__all__ = ['tl', 'Sampler', 'sample_triton', 'find_triton', 'find_fault']
 
 # %% ../../nbs/02_lookup/09_triton.ipynb #e07b87f5
 tl: Any = None  # triton.language, which the kernel must find among its globals
@@ -51,22 +51,23 @@ def _windows(  # type: ignore[no-untyped-def]  # Triton gives annotations a mean
     target_y_mask,
     times,
     size,
-    SAMPLES: tl.constexpr,
+    samples,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     sample, part = at // PARTS, (at % PARTS).to(tl.int32)
-    live = sample // SAMPLES < size
-    window = tl.where(live, sample // SAMPLES, 0)  # spare lanes read window 0, and store nothing
+    window = sample // samples
+    step, live = sample - window * samples, window < size
+    window = tl.where(live, window, 0)  # spare lanes read window 0, and store nothing
 
     agent = tl.maximum(tl.load(tracks + window), 0)
     target = tl.maximum(tl.load(tracks + size + window), 0)
     centre = tl.load(frames + window)
     reach = tl.load(seconds + window) * tl.load(fps + agent)
     last = (tl.load(length + agent) - 1).to(tl.float64)
-    time = centre + tl.load(steps + sample % SAMPLES) * reach
+    time = centre + tl.load(steps + step) * reach
     time = tl.where(time > 0, tl.minimum(time, last), 0.0)  # a NaN also lands inside the track
     before = time.to(tl.int64)
     time = tl.where(centre == centre, time, centre)  # and then spreads, through the weight
@@ -99,11 +100,12 @@ def _windows(  # type: ignore[no-untyped-def]  # Triton gives annotations a mean
 
 
 @functools.cache
-def _kernel() -> Any:
+def _kernel(function: Callable[..., None]) -> Any:
     global tl
     tl = importlib.import_module("triton.language")
-    # One compiled kernel serves every batch size.
-    return importlib.import_module("triton").jit(_windows, do_not_specialize=["size"])
+    # Compiling takes about a second, and prediction has another length of window for each video.
+    counts = ["size", "samples", "n_videos", "n_mice"]
+    return importlib.import_module("triton").jit(function, do_not_specialize=counts)
 
 
 def sample_triton(store: TrackStore, queries: Queries, out: Mapping[str, Tensor]) -> None:
@@ -114,17 +116,74 @@ def sample_triton(store: TrackStore, queries: Queries, out: Mapping[str, Tensor]
     tables = store.rows, store.start, store.length, store.fps
     fields = [out[key] for key in (*WINDOW_KEYS, "frame_times")]
     with torch.cuda.device_of(store.rows):  # Triton launches on the current device
-        _kernel()[(-(-size * samples * parts // _BLOCK),)](
+        _kernel(_windows)[(-(-size * samples * parts // _BLOCK),)](
             *tables,
             *upload(queries, store.device),
             *fields,
             size,
-            SAMPLES=samples,
+            samples,
             PARTS=parts,
             WIDTH=store.rows.shape[1],
             BLOCK=_BLOCK,
         )
     torch.autograd.graph.increment_version(fields)  # autograd cannot see Triton write
+
+# %% ../../nbs/02_lookup/09_triton.ipynb #15a66fe7
+def _tracks(  # type: ignore[no-untyped-def]
+    videos,
+    mice,
+    table,
+    ids,
+    frames,
+    tracks,
+    centres,
+    verdicts,
+    size,
+    n_videos,
+    n_mice,
+    BLOCK: tl.constexpr,
+):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    window = tl.minimum(at, size - 1)  # spare lanes do the last window again
+    centre = tl.load(frames + window)
+    good = centre - centre == 0
+    for column in tl.static_range(3):
+        if column == 0:
+            known, count = videos, n_videos
+        else:
+            known, count = mice, n_mice
+        key, low = tl.load(ids + column * size + window), tl.zeros_like(window)
+        while count > 1:
+            low += tl.where(tl.load(known + low + count // 2) <= key, count // 2, 0)
+            count -= count // 2
+        good &= tl.load(known + low) == key
+        if column == 0:
+            row = table + low * n_mice
+        elif column == 1:
+            agent = tl.load(row + low)
+        else:
+            target = tl.load(row + low)
+    good &= (agent >= 0) & (target >= 0)
+    tl.store(tracks + window, tl.where(good, agent, -1))
+    tl.store(tracks + size + window, tl.where(good, target, -1))
+    tl.store(centres + window, tl.where(good, centre, float("nan")))
+    tl.store(verdicts + tl.program_id(0), tl.min(good.to(tl.int8), 0))
+
+
+def find_triton(tables: Sequence[Tensor], ids: Tensor, frames: Tensor) -> tuple[Tensor, ...]:
+    "The tracks and frames of `DeviceIndex.find`, and verdicts that are all true if all is well."
+    size = ids.shape[1]
+    programs = -(-size // _BLOCK)
+    found = (
+        ids.new_empty(2, size),
+        frames.new_empty(size),
+        ids.new_empty(programs, dtype=torch.int8),
+    )
+    if size:
+        with torch.cuda.device_of(ids):
+            given = *tables, ids.contiguous(), frames.contiguous()
+            _kernel(_tracks)[(programs,)](*given, *found, size, *tables[2].shape, BLOCK=_BLOCK)
+    return found
 
 # %% ../../nbs/02_lookup/09_triton.ipynb #b5fe9f4a
 Sampler = Callable[[TrackStore, Queries, Mapping[str, Tensor]], None]
