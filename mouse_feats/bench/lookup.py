@@ -7,6 +7,7 @@ __all__ = ['bench_lookup', 'format_lookup']
 
 # %% ../../nbs/11_bench/03_lookup.ipynb #9ff48664
 import copy
+import functools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,7 +25,8 @@ from ..data.dataset import load_dataset
 from ..data.writer import write_dataset
 from ..lookup import DEFAULT_BODYPARTS, DEFAULT_SAMPLES, DEFAULT_SECONDS
 from ..lookup.lookup import FeaturesLookup
-from ..lookup.windows import WINDOW_KEYS
+from ..lookup.triton_kernel import sample_triton
+from ..lookup.windows import WINDOW_KEYS, Queries, empty_windows, upload, window_steps
 
 # %% ../../nbs/11_bench/03_lookup.ipynb #a89b9327
 _Batch = dict[str, Tensor]
@@ -56,6 +58,36 @@ def _contenders(
     source = torch.stack([wanted[key] for key in WINDOW_KEYS])
     destination = source.clone()
     return {**ways, "copy": lambda _: destination.copy_(source)}
+
+
+def _on_the_gpu(
+    lookup: FeaturesLookup, batches: Sequence[_Batch], repeats: int
+) -> dict[str, float]:
+    """The GPU's own seconds for the kernel and for the copy, on each of `batches`.
+
+    They are replayed from CUDA graphs, so that the host's launching is left out of both."""
+    store, asked = lookup.store, []
+    for batch in batches:
+        video, *mice, frames = (batch[name].numpy() for name in _IDS)
+        seconds, steps = np.full(len(video), DEFAULT_SECONDS), window_steps(DEFAULT_SAMPLES)
+        columns = store.index.find(video, mice), frames.astype(np.float64), seconds, steps
+        asked.append(Queries(*upload(columns, store.device)))
+    sample_triton(store, asked[0], out := empty_windows(store, asked[0]))
+    source = torch.stack([out[key] for key in WINDOW_KEYS])
+    destination = source.clone()
+    ways: dict[str, Callable[[Queries], object]] = {
+        "kernel": lambda queries: sample_triton(store, queries, out),
+        "copy": lambda _: destination.copy_(source),
+    }
+    replays: dict[str, Callable[[None], object]] = {}
+    with torch.cuda.device(store.device):
+        for name, way in ways.items():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+                for queries in asked:
+                    way(queries)
+            replays[name] = functools.partial(lambda own, _: own.replay(), graph)
+        taken = time_in_turns(replays, lambda: None, repeats, store.device)
+    return {name: seconds / len(asked) for name, seconds in taken.items()}
 
 
 def bench_lookup(
@@ -95,7 +127,10 @@ def bench_lookup(
             return batch | {f"device_{name}": batch[name].to(chosen) for name in _IDS}
 
         contenders = _contenders(built["plain"], built["ours"], fresh())
-        return {"batch_size": size, **compared(time_in_turns(contenders, fresh, repeats, chosen))}
+        found = {"batch_size": size, **compared(time_in_turns(contenders, fresh, repeats, chosen))}
+        if built["ours"].backend == "triton":
+            found["gpu_seconds"] = _on_the_gpu(built["ours"], [fresh() for _ in range(64)], repeats)
+        return found
 
     batches = [measure(size) for size in batch_sizes]  # first, since a backend may fall back
     return {
@@ -143,8 +178,15 @@ def format_lookup(result: Mapping[str, Any]) -> str:
         )
         lines.append(f"{title:18}" + "".join(cells))
     over_copy = (b["seconds"]["reused"] / b["seconds"]["copy"] for b in result["batches"])
+    lines.append(f"{'out= time / copy':18}" + "".join(f"{ratio:21.1f}" for ratio in over_copy))
+    if alone := [b["gpu_seconds"] for b in result["batches"] if "gpu_seconds" in b]:
+        lines += [
+            "",
+            "The GPU's own time, without the host's checking and launching",
+            *(f"{k:18}" + "".join(f"{1e3 * a[k]:18.4f} ms" for a in alone) for k in alone[0]),
+            f"{'kernel / copy':18}" + "".join(f"{a['kernel'] / a['copy']:21.2f}" for a in alone),
+        ]
     lines += [
-        f"{'out= time / copy':18}" + "".join(f"{ratio:21.1f}" for ratio in over_copy),
         "",
         f"Building the {result['store_bytes'] / 1e6:,.0f} MB store, timed once: "
         f"{build['seconds']['default']:.2f} s, against the baseline's "
