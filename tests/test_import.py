@@ -250,6 +250,52 @@ def test_a_replaced_video_keeps_the_facts_that_are_not_given_again(tmp_path):
         run(tmp_path, path, labels=scored, overwrite=True)
 
 
+def facts_file(folder, **cells):
+    pd.DataFrame([{"video_name": "day", **cells}]).to_csv(path := folder / "facts.txt", index=False)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "message"),
+    [
+        ({"mouse1_name": "intruder", "mouse2_name": "resident"}, {}, "mouse2_name in .* no longer"),
+        ({"frames_per_second": 25}, {}, "25 fps in .* 30 by its files"),
+        ({"trial_start_s": 1, "trial_stop_s": 4}, {"trial_start_s": 6}, "stops before it starts"),
+    ],
+)
+def test_replacing_never_moves_labels_or_facts_unasked(tmp_path, first, then, message):
+    path, scored = pose(tmp_path, "day"), labels(tmp_path, "day", "mouse1,,x,1,2")
+    film = write_video([np.zeros((32, 32, 3), np.uint8)] * 300, tmp_path / "day.mp4", 30)
+    given = {"labels": scored, "videos": film, "fps": None, "overwrite": True}
+    run(tmp_path, path, facts=facts_file(tmp_path, **first), **given)
+    before = snapshot(tmp_path / "set")
+    with pytest.raises(mf.DataError, match=message):
+        run(tmp_path, path, facts=facts_file(tmp_path, **then), **given)
+    assert snapshot(tmp_path / "set") == before
+    (day,) = run(tmp_path, path, facts=facts_file(tmp_path, **dict.fromkeys(first)), **given)
+    assert (day.names, day.fps, day.fact("trial_stop_s")) == (["a", "b"], 30, None)
+
+
+def test_an_empty_cell_removes_a_fact_that_was_kept(tmp_path):
+    path = pose(tmp_path, "day")
+    for cells, wanted in [({"cage": "x"}, "x"), ({}, "x"), ({"cage": None}, None)]:
+        facts = facts_file(tmp_path, group="ko", mouse5_sex=None, **cells)
+        (day,) = run(tmp_path, path, facts=facts, overwrite=True)
+        assert day.fact("cage") == wanted
+
+
+def test_a_replaced_video_keeps_nothing_that_no_longer_fits(tmp_path):
+    film = write_video([np.zeros((32, 32, 3), np.uint8)] * 300, tmp_path / "day.mp4", 30)
+    facts = facts_file(tmp_path, mouse1_sex="male", mouse3_sex="female")
+    run(tmp_path, pose(tmp_path, "day", list("abc")), videos=film, facts=facts)
+    (day,) = run(tmp_path, pose(tmp_path, "day", list("abc")), drop_animals=["c"], overwrite=True)
+    assert (day.fact("mouse1_sex"), day.fact("mouse3_sex")) == ("male", None)
+    assert day.fact("video_path") == "../day.mp4"
+    with pytest.warns(mf.DataWarning, match="no longer has the video"):
+        (day,) = run(tmp_path, pose(tmp_path, "day", frames=900), overwrite=True)
+    assert day.fact("video_path") is None
+
+
 def test_a_half_replaced_video_is_an_error_until_it_is_imported_again(tmp_path):
     path, scored = pose(tmp_path, "day"), labels(tmp_path, "day", "a,,x,0,1")
     table = run(tmp_path, path, labels=scored).table_path

@@ -7,6 +7,7 @@ __all__ = ['KEPT_SETTINGS', 'Imported', 'import_files']
 
 # %% ../../nbs/07_formats/20_importer.ipynb #6b9a3538
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from ..data.dataset import Dataset, load_dataset, read_split_table
 from ..data.swaps import read_swaps
 from ..data.video import Video, check_name
 from ..data.writer import Recording, write_dataset
-from .entries import Entry, EntryReader, read_facts
+from .entries import Entry, EntryReader, check_trial, read_facts
 from .options import ImportConfig, among, fold, refuse_unknown, renamed
 from .pairing import Pairing, Paths, pair_files
 from mouse_feats.formats.scoring import (
@@ -91,6 +92,8 @@ def _place(
             if entry.scoring is not None and (overwrite or declared):
                 same &= (meant.labeled, meant.undirected) == (stored.labeled, stored.undirected)
             same &= not stored.fact("half_replaced")
+            if overwrite:  # an empty cell removes a fact
+                same &= all(stored.fact(column) is None for column in entry.told - row.keys())
             if namesakes and stored.labeled and entry.scoring is None:
                 if overwrite or earlier not in twins:
                     raise DataError(f"Replacing {name} in {root} would lose its labels. Give them.")
@@ -119,26 +122,61 @@ _DERIVED = re.compile(
     r"behaviors_labeled|undirected_actions|scored_frames|body_parts_tracked|half_replaced"
     r"|mouse\d+_name"
 )
-_OF_ANIMALS = re.compile(r"resident|mouse\d+_.+")
+_OF_ANIMALS = re.compile(r"resident|mouse(\d+)_.+")
+_WHO = re.compile(r"resident|mouse\d+_name")
 
 
-def _keep_facts(entries: list[Entry], path: Path, notes: list[str]) -> None:
-    "Give each entry the cells of its video's row in the table `path` that it does not fill."
+def _refuse_drift(
+    entry: Entry, row: dict[str, str], kept: dict[str, str], path: Path, rate_given: bool
+) -> None:
+    "Refuse to move labels or facts to other frames or animals than in `row`, unless asked to."
+    name, was, now = entry.pairing.name, row["frames_per_second"], entry.row["frames_per_second"]
+    if not (
+        rate_given
+        or "frames_per_second" in entry.told
+        or math.isclose(float(was), now, rel_tol=5e-4)
+    ):
+        raise DataError(
+            f"{name} has {float(was):.5g} fps in {path}, and {now:.5g} by its files. "
+            "Say which holds with --fps."
+        )
+    if all(fold(entry.row.get(c, row[c])) == fold(row[c]) for c in filter(_WHO.fullmatch, row)):
+        return
+    lost = list(filter(_OF_ANIMALS.fullmatch, kept))
+    asked = any(map(_WHO.fullmatch, entry.told)) or len(entry.cast.names) == 1
+    if not asked and row.get("import_settings") == entry.row["import_settings"]:
+        lost += [column for column in row if _WHO.fullmatch(column) and column not in lost]
+    if lost:
+        raise DataError(
+            f"The animals of {name} now have other names or places, so its "
+            f"{listed(lost)} in {path} may no longer hold. Give those with --facts."
+        )
+
+
+def _keep_facts(entries: list[Entry], path: Path, rate_given: bool, notes: list[str]) -> None:
+    "Give each entry the cells of its video's row in the table `path` that it says nothing of."
     ids, cells = read_split_table(path)["video_id"], read_split_table(path, as_text=True)
     earlier = {k: row.dropna() for k, (_, row) in zip(ids, cells.iterrows(), strict=True)}
     columns: dict[str, None] = {}
     for entry in entries:
-        if (row := earlier.get(entry.row["video_id"])) is None:
+        if entry.row["video_id"] not in earlier:
             continue
-        kept = {c: row[c] for c in row.index if c not in entry.row and not _DERIVED.fullmatch(c)}
-        who = (c for c in row.index if re.fullmatch(r"resident|mouse\d+_name", c))
-        moved = any(fold(entry.row.get(column, row[column])) != fold(row[column]) for column in who)
-        if moved and (lost := [column for column in kept if _OF_ANIMALS.fullmatch(column)]):
-            raise DataError(
-                f"The animals of {entry.pairing.name} now have other names or places, so its "
-                f"{listed(lost)} in {path} may no longer hold. Give those with --facts."
+        row, kept = {str(c): cell for c, cell in earlier[entry.row["video_id"]].items()}, {}
+        for column, cell in row.items():
+            own = _OF_ANIMALS.fullmatch(column)
+            gone = own and own[1] and int(own[1]) > len(entry.cast.names)
+            if not (gone or column in {*entry.row, *entry.told} or _DERIVED.fullmatch(column)):
+                kept[column] = cell
+        _refuse_drift(entry, row, kept, path, rate_given)
+        if float(row.get("cnt_frames", 0)) != entry.row["cnt_frames"] and kept.pop(
+            "video_path", None
+        ):
+            notes.append(
+                f"{entry.pairing.name} has another length now, and no longer has the video "
+                f"{row['video_path']}. If that is still its video, give it with --videos."
             )
         entry.row |= kept
+        check_trial(entry.row)
         columns |= dict.fromkeys(kept)
     if columns:
         notes.append(f"Replaced videos keep these columns of {path}: {listed(columns, 20)}.")
@@ -234,7 +272,7 @@ def import_files(
     declared = bool(config.looked_for or strict.undirected)
     new, present = _place(entries, root, split, overwrite, declared, old)
     if overwrite and split in versions:
-        _keep_facts(new, root / f"{split}.csv", notes)
+        _keep_facts(new, root / f"{split}.csv", bool(config.fps), notes)
     elsewhere = {video.fact("tracks_digest") for video in old if video.split != split}
     if leaked := [entry.pairing.name for entry in new if entry.row["tracks_digest"] in elsewhere]:
         notes.append(f"Also in another split, which spoils a test: {listed(leaked)}.")
