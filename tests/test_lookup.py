@@ -273,7 +273,13 @@ def all_good(tables, ids, frames):
     return ids[1:].clamp(0, 1), frames, torch.ones(1)
 
 
-@pytest.mark.parametrize(("kernel", "message"), [(broken_build, "no compiler"), (all_good, "not")])
+def all_bad(tables, ids, frames):
+    return *device_ids._find_torch(tables, ids, frames)[:2], torch.zeros(1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"), [(broken_build, "no compiler"), (all_good, "not"), (all_bad, "not")]
+)
 def test_a_faulty_kernel_for_ids_gives_way_to_torch(lookup, monkeypatch, kernel, message):
     monkeypatch.setattr(device_ids, "find_triton", kernel)
     index = device_ids.DeviceIndex(lookup.store.index, lookup.device)

@@ -58,12 +58,13 @@ class DeviceIndex:
         ids = torch.cat([own, own + torch.eye(3, dtype=torch.int64)[:, own[0] % 3]], 1)
         frames = torch.arange(ids.shape[1], dtype=torch.float64)
         frames[0] = torch.inf
-        given = self._tables, ids.to(self._device), frames.to(self._device)
         try:
-            ours, theirs = (
-                (*f[:2], f[2].bool().all()) for f in (find_triton(*given), _find_torch(*given))
-            )
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+            for probe in [(ids, frames), (own.contiguous(), frames[-own.shape[1] :])]:  # bad, good
+                given = self._tables, probe[0].to(self._device), probe[1].to(self._device)
+                ours, theirs = (
+                    (*f[:2], f[2].bool().all()) for f in (find_triton(*given), _find_torch(*given))
+                )
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
         except Exception as error:  # compilers and drivers raise errors of every kind
             message = (
                 f"The Triton kernel for ids failed ({type(error).__name__}: {error}), so torch "
