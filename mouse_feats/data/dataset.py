@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DATASET_VERSION', 'SPLIT_COLUMNS', 'NUMBER_READERS', 'Videos', 'Dataset', 'check_version', 'find_splits',
-           'read_split_table', 'load_dataset', 'is_dataset', 'open_split', 'as_dataset']
+           'read_split_table', 'read_split_cells', 'load_dataset', 'is_dataset', 'open_split', 'as_dataset']
 
 # %% ../../nbs/01_data/06_dataset.ipynb #9ec9f204
 import copy
@@ -132,8 +132,8 @@ def find_splits(root: PathLike) -> list[str]:
     return splits
 
 
-def read_split_table(path: Path, as_text: bool = False) -> pd.DataFrame:
-    "A split's table, however it was saved; `as_text` keeps cells as they are, to write them back."
+def read_split_table(path: Path) -> pd.DataFrame:
+    "A split's table, however it was saved."
     table = read_table(path, text=["lab_id", "video_name", "video_path"], columns=SPLIT_COLUMNS)
     require_columns(table.columns, _REQUIRED, path)
     table["video_id"] = whole_numbers(table["video_id"], path)
@@ -142,14 +142,18 @@ def read_split_table(path: Path, as_text: bool = False) -> pd.DataFrame:
             table[name] = NUMBER_READERS[name](table[name], path)
     rates = table["frames_per_second"]
     refuse_rows(rates.isna().to_numpy(), rates, path, "and must be the video's frame rate")
-    if not as_text:
-        return table
+    return table
+
+
+def read_split_cells(path: Path) -> dict[int, dict[Any, Any]]:
+    "Each video's row of a split's table, with the cells as they are, to write them back."
+    table = read_split_table(path)
     cells = read_table(path, text=True, columns=SPLIT_COLUMNS)
     for name in table.select_dtypes("number").columns:
         # A decimal comma would not survive among commas.
         local = cells[name].str.contains(r"[^-+.\deE]", na=False)
         cells[name] = cells[name].mask(local, table[name].astype(str))
-    return cells
+    return dict(zip(table["video_id"].tolist(), cells.to_dict("records"), strict=True))
 
 
 def load_dataset(path: PathLike, split: str | None = None) -> Dataset:

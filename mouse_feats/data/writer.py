@@ -26,7 +26,7 @@ from mouse_feats.data.dataset import (
     Dataset,
     check_version,
     load_dataset,
-    read_split_table,
+    read_split_cells,
 )
 from .tables import write_table
 from .tracks import Tracks, write_tracks
@@ -101,9 +101,8 @@ def write_dataset(
         check_version(folder)
         rows: dict[int, Mapping[Any, Any]] = {}
         if path.exists():
-            ids = [video.video_id for video in load_dataset(folder, split)]
-            cells = read_split_table(path, as_text=True).to_dict("records")
-            rows = dict(zip(ids, cells, strict=True))
+            load_dataset(folder, split)  # which refuses faulty rows, and an id used twice
+            rows |= read_split_cells(path)
         before, staged = dict(rows), dict[int, Video]()
         for recording in recordings:
             video = Dataset(pd.DataFrame([row := _row(recording)]), folder, split)[0]

@@ -7,7 +7,6 @@ __all__ = ['KEPT_SETTINGS', 'Imported', 'import_files']
 
 # %% ../../nbs/07_formats/20_importer.ipynb #6b9a3538
 import json
-import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -21,11 +20,11 @@ from tqdm import tqdm
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS
-from ..data.dataset import Dataset, load_dataset, read_split_table
+from ..data.dataset import Dataset, load_dataset, read_split_cells
 from ..data.swaps import read_swaps
 from ..data.video import Video, check_name
 from ..data.writer import Recording, write_dataset
-from .entries import Entry, EntryReader, check_trial, read_facts
+from .entries import Entry, EntryReader, check_trial, rates_differ, read_facts
 from .options import ImportConfig, among, fold, refuse_unknown, renamed
 from .pairing import Pairing, Paths, pair_files
 from mouse_feats.formats.scoring import (
@@ -131,11 +130,7 @@ def _refuse_drift(
 ) -> None:
     "Refuse to move labels or facts to other frames or animals than in `row`, unless asked to."
     name, was, now = entry.pairing.name, row["frames_per_second"], entry.row["frames_per_second"]
-    if not (
-        rate_given
-        or "frames_per_second" in entry.told
-        or math.isclose(float(was), now, rel_tol=5e-4)
-    ):
+    if rates_differ(float(was), now) and not (rate_given or "frames_per_second" in entry.told):
         raise DataError(
             f"{name} has {float(was):.5g} fps in {path}, and {now:.5g} by its files. "
             "Say which holds with --fps."
@@ -155,25 +150,23 @@ def _refuse_drift(
 
 def _keep_facts(entries: list[Entry], path: Path, rate_given: bool, notes: list[str]) -> None:
     "Give each entry the cells of its video's row in the table `path` that it says nothing of."
-    ids, cells = read_split_table(path)["video_id"], read_split_table(path, as_text=True)
-    earlier = {k: row.dropna() for k, (_, row) in zip(ids, cells.iterrows(), strict=True)}
+    earlier = read_split_cells(path)
     columns: dict[str, None] = {}
     for entry in entries:
         if entry.row["video_id"] not in earlier:
             continue
-        row, kept = {str(c): cell for c, cell in earlier[entry.row["video_id"]].items()}, {}
+        row = {c: cell for c, cell in earlier[entry.row["video_id"]].items() if pd.notna(cell)}
+        kept = {}
         for column, cell in row.items():
             own = _OF_ANIMALS.fullmatch(column)
             gone = own and own[1] and int(own[1]) > len(entry.cast.names)
             if not (gone or column in {*entry.row, *entry.told} or _DERIVED.fullmatch(column)):
                 kept[column] = cell
         _refuse_drift(entry, row, kept, path, rate_given)
-        if float(row.get("cnt_frames", 0)) != entry.row["cnt_frames"] and kept.pop(
-            "video_path", None
-        ):
+        if "video_path" in kept and float(row.get("cnt_frames", 0)) != entry.row["cnt_frames"]:
             notes.append(
                 f"{entry.pairing.name} has another length now, and no longer has the video "
-                f"{row['video_path']}. If that is still its video, give it with --videos."
+                f"{kept.pop('video_path')}. If that is still its video, give it with --videos."
             )
         entry.row |= kept
         check_trial(entry.row)
