@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from .decode import decode
 from .inference import behavior_evidence, check_skeleton
-from .origin import Origin, write_origin
+from .origin import provenance_of
 from .run import Run, load_run
 from .transfer import part_prints
 from ..core.devices import pick_device
@@ -28,6 +28,12 @@ from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, written_together
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
 from ..data.dataset import Dataset, is_dataset, open_split
+from mouse_feats.data.provenance import (
+    Searched,
+    attach_provenance,
+    read_provenance,
+    write_provenance,
+)
 from ..data.tables import write_table
 from ..data.video import Video
 from ..formats.importer import KEPT_SETTINGS, import_files
@@ -205,9 +211,13 @@ def _predict(
             note = f"A submission cannot say that these videos were trained on: {listed(seen)}."
             warnings.warn(note, DataWarning, stacklevel=2)
         bouts = bouts[BOUT_COLUMNS].reset_index(names="row_id")
+    else:
+        counts = bouts["video_id"].value_counts()
+        searched = [Searched.of(v, n_bouts=int(counts.get(v.video_id, 0))) for v in videos]
+        attach_provenance(bouts, provenance_of(run, searched))
     if out is not None:
         with written_together():
-            if not kaggle:
-                write_origin(Origin.of(run, videos), bouts, out)
+            if provenance := read_provenance(bouts):
+                write_provenance(provenance, out)
             write_table(bouts, out)
     return bouts

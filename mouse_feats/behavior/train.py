@@ -19,7 +19,7 @@ from .config import TrainConfig
 from .folds import Split, cross_folds, group_videos, hold_out
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
-from .origin import Origin, write_origin
+from .origin import provenance_of
 from .pipeline import BehaviorPipeline, LabelledWindows
 from .predict import predict
 from .preparation import data_identity, load_labelled
@@ -32,6 +32,7 @@ from ..core.errors import DataWarning, listed
 from ..core.files import PathLike, written_together
 from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
+from ..data.provenance import Searched, bouts_checksum, write_provenance
 from ..lookup.pairs import PairWindows
 from ..training.distributed import on_rank_zero
 from ..training.job import Job, open_job
@@ -161,7 +162,9 @@ def _finish(run: Run, videos: Dataset, job: Job, progress: bool) -> Learnt:
             for video in videos
         }
         with written_together():
-            write_origin(Origin.of(run, videos), bouts, kept)
+            provenance = provenance_of(run, [Searched.of(video) for video in videos])
+            provenance.bouts_sha256 = bouts_checksum(bouts)
+            write_provenance(provenance, kept)
             write_bouts(bouts, kept)
             run.save(job.out)
     else:

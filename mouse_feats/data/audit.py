@@ -19,8 +19,8 @@ from ..core.files import PathLike
 from .checkup import Checkup, check_video, training_errors, warning
 from .dataset import Dataset, check_version, find_splits
 from .findings import Audit, Finding, by_place
+from .identity import first_copies
 from .salvage import UNSOUND, salvage_split
-from .video import Video
 
 # %% ../../nbs/01_data/18_audit.ipynb #95c0047c
 def _scales(checkups: Sequence[Checkup]) -> Iterator[Finding]:
@@ -39,9 +39,8 @@ def _scales(checkups: Sequence[Checkup]) -> Iterator[Finding]:
 
 
 def _duplicates(checkups: Sequence[Checkup]) -> Iterator[Finding]:
-    first: dict[bytes, Video] = {}
-    for one in checkups:
-        if one.fingerprint and (same := first.setdefault(one.fingerprint, one.video)) != one.video:
+    for one, first in zip(checkups, first_copies([one.identity for one in checkups]), strict=True):
+        if (same := checkups[first].video) is not one.video:
             problem = f"It has the same tracks as video {same.video_id} of {same.split}."
             yield warning("duplicate", problem, one.video, size=same.split != one.video.split)
 

@@ -6,7 +6,6 @@
 __all__ = ['warning', 'training_errors', 'Checkup', 'check_video']
 
 # %% ../../nbs/01_data/17_checkup.ipynb #5193b51e
-import hashlib
 import itertools
 import math
 from collections import defaultdict
@@ -21,6 +20,7 @@ from ..core.errors import DataError, listed
 from .bouts import Behavior
 from .faults import body_length, find_doubles, find_jumps, find_swaps, runs
 from .findings import Finding
+from .identity import Identity, identify
 from .salvage import UNSOUND
 from .spans import Span, common_spans, merge_spans
 from .swaps import SWAP_COLUMNS, undo_swaps
@@ -190,14 +190,8 @@ class Checkup:
     length: float = math.nan  # of a body, in pixels
     scale: float = 0.0  # pixels to a centimetre, where the row says
     parts: frozenset[str] = frozenset()
-    fingerprint: bytes = b""
+    identity: Identity = field(default_factory=dict)
     bouts: dict[str, int] = field(default_factory=dict)  # in scored frames, of each listed action
-
-
-def _fingerprint(tracks: Tracks) -> bytes:
-    "The same for the same points, however the animals and the parts are ordered or named."
-    ordered = np.sort(tracks.xy.reshape(len(tracks.xy), -1), axis=1)
-    return hashlib.sha256(np.nan_to_num(ordered, copy=False).tobytes()).digest()
 
 
 def check_video(video: Video) -> Checkup:
@@ -221,8 +215,7 @@ def check_video(video: Video) -> Checkup:
         else:
             problem = "With no body length or scale, jumps and swaps could not be looked for."
             found.append(warning("scale", problem, video))
-        if not np.isnan(tracks.xy).all():
-            checkup.fingerprint = _fingerprint(tracks)
+        checkup.identity = identify(tracks)
         if table is not None:
             found += _absent(video, tracks, bouts)
     scored = [(0, 2**53)] if video.scored_frames is None else video.scored_frames

@@ -21,6 +21,8 @@ import pandas as pd
 
 from ..core.errors import DataError
 from .bouts import BOUT_COLUMNS, Behavior, check_bouts, no_bouts
+from .clock import Clock, read_timestamps
+from .identity import Identity, identify
 from .spans import Span, common_spans, merge_spans
 from .tracks import Points, Tracks, check_size, read_parquet, read_points
 
@@ -130,6 +132,10 @@ class Video:
         return self.root / f"{self.split}_annotation" / self.lab_id / f"{self.video_id}.parquet"
 
     @property
+    def timestamps_path(self) -> Path:
+        return self.root / f"{self.split}_timestamps" / self.lab_id / f"{self.video_id}.parquet"
+
+    @property
     def video_path(self) -> Path | None:
         "The film that the `video_path` column names, from the dataset's folder; `None` if empty."
         name = self.fact("video_path")
@@ -138,6 +144,31 @@ class Video:
     def fact(self, column: str) -> Any:
         "The row's value in `column`; `None` if the column or the value is absent."
         return None if _is_empty(value := self.row.get(column)) else value
+
+    @property
+    def name(self) -> str | None:
+        "Its `video_name`, if it has one."
+        return None if (name := self.fact("video_name")) is None else str(name)
+
+    @cached_property
+    def identity(self) -> Identity:
+        "What its tracks are recognised by, under any id or name."
+        return identify(self.tracks())
+
+    @cached_property
+    def clock(self) -> Clock:
+        "By the stored timestamps, or else by those of its film, or else by its frame rate."
+        if self.timestamps_path.exists():
+            return Clock(self.fps, read_timestamps(self.timestamps_path))
+        if self.video_path is not None and self.video_path.is_file():
+            from mouse_feats.video.reader import VideoReader
+
+            with VideoReader(self.video_path) as film:
+                # Any other rate in the table is somebody's correction of the film's.
+                rates = film.fps, 1 / np.median(np.diff(film.times, append=film.duration + 1))
+                if any(math.isclose(rate, self.fps, rel_tol=0.005) for rate in rates):
+                    return Clock(self.fps, film.times)
+        return Clock(self.fps)
 
     @cached_property
     def n_frames(self) -> int:

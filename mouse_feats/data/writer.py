@@ -14,13 +14,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from ..core.errors import DataError
 from ..core.files import PathLike, atomic_file, draft_folder, sole_writer, write_json
 from .bouts import Behavior, check_bouts
+from .clock import write_timestamps
 from mouse_feats.data.dataset import (
     DATASET_VERSION,
     Dataset,
@@ -36,11 +39,13 @@ from .video import Video, check_name
 @dataclass(frozen=True, eq=False)
 class Recording:
     """A video in memory. `row` needs `lab_id`, `video_id` and `frames_per_second`, and may hold
-    lists. `bouts` needs no `video_id`; it is empty if nothing happened, `None` if nobody looked."""
+    lists. `bouts` needs no `video_id`; it is empty if nothing happened, `None` if nobody looked.
+    `times` are the timestamps of its film, in seconds, if that is known."""
 
     row: Mapping[str, Any]
     tracks: Tracks
     bouts: pd.DataFrame | None = None
+    times: NDArray[np.float64] | None = None
 
 
 def _cell(value: object) -> object:
@@ -113,6 +118,8 @@ def write_dataset(
             write_tracks(recording.tracks, video.tracking_path)
             if recording.bouts is not None:
                 _write_annotation(recording.bouts, video)
+            if recording.times is not None:
+                write_timestamps(recording.times, video.timestamps_path)
         if not rows:
             raise DataError(f"There are no recordings to write to {path}. Pass at least one.")
         with contextlib.ExitStack() as undo:
@@ -122,7 +129,7 @@ def write_dataset(
                 write_table(pd.DataFrame(marked, dtype=object), draft / path.name)
                 _swap_in(draft / path.name, path, undo)
             for video in staged.values():
-                for new in (video.tracking_path, video.annotation_path):
+                for new in (video.tracking_path, video.annotation_path, video.timestamps_path):
                     _swap_in(new, folder / new.relative_to(draft), undo)
             write_json(folder / "dataset.json", {}, "dataset", DATASET_VERSION)
             table = pd.DataFrame(list(rows.values()), dtype=object)

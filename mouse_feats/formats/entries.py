@@ -20,6 +20,7 @@ import pandas as pd
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
 from ..data.bouts import mouse_number
+from ..data.clock import Clock
 from ..data.swaps import undo_swaps
 from ..data.tables import read_table, require_columns, to_seconds
 from ..data.tracks import Tracks
@@ -177,7 +178,9 @@ class EntryReader:
 
         scoring = None
         if labels is not None:
-            scoring = score_video(labels, cast, frames, fps, config, self.spellings, self.notes)
+            scoring = score_video(
+                labels, cast, frames, Clock(fps), config, self.spellings, self.notes
+            )
             self.animals |= {*labels.events["agent"].dropna(), *labels.events["target"].dropna()}
             row["scored_frames"] = None if scoring.scored == [(0, frames)] else scoring.scored
         swaps = (

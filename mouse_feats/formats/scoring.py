@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ..core.errors import DataError, listed
 from ..data.bouts import Behavior, mouse_number
+from ..data.clock import Clock
 from ..data.spans import Span, common_spans, without
 from .observations import Observation
 from .options import ImportConfig, among, fold, renamed
@@ -137,7 +138,7 @@ def score_video(
     labels: Observation,
     cast: Cast,
     frames: int,
-    fps: float,
+    clock: Clock,
     config: ImportConfig,
     spellings: dict[str, str],
     notes: list[str],
@@ -145,6 +146,7 @@ def score_video(
     "Resolve `labels`. `spellings` keeps the first spelling of each action, from file to file."
     if labels.problem:
         raise DataError(labels.problem)
+    fps = clock.fps
     notes += [f"{labels.source.name}: {note}" for note in labels.notes]
     if labels.events.empty and not labels.columns:
         what = f"{labels.source.name} ({labels.name})" if labels.name else labels.source.name

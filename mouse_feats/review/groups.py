@@ -81,7 +81,7 @@ def pool_units(animals: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/08_review/05_groups.ipynb #2ce654ae
 def _bias(study: Study, column: str) -> dict[Any, tuple[float, int]]:
     "By action and group: predicted over labelled time, less 1, and from how many videos."
-    counts, facts = (study.origin.counts, study.origin.facts) if study.origin else ([], {})
+    counts, facts = study.origin.counts if study.origin else [], dict[int, dict[str, Any]]()
     theirs = {(count["lab_id"], count["video_id"]) for count in counts}
     trained, folded = study.flagged("trained_on"), study.flagged("out_of_fold")
     new = set(study.bouts["video_id"]) - trained - folded if "trained_on" in study.bouts else set()

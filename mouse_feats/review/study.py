@@ -20,13 +20,14 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..behavior.facts import animal_name, fact_text
-from ..behavior.origin import Origin, read_origin
+from ..behavior.origin import provenance_of
 from ..behavior.run import Run, load_run
 from ..behavior.scores import Scores, gather_spans, score
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..data.bouts import Behavior, read_bouts
 from ..data.dataset import Dataset, open_split
+from ..data.provenance import Provenance, read_provenance
 from ..data.spans import Span, common_spans
 from ..data.tables import refuse_rows, to_numbers
 from ..data.video import Video
@@ -113,7 +114,7 @@ class Study:
     videos: Dataset
     bouts: pd.DataFrame
     trials: tuple[Trial, ...]
-    origin: Origin | None
+    origin: Provenance | None
     doubts: tuple[str, ...]
 
     def __repr__(self) -> str:
@@ -150,20 +151,20 @@ class Study:
         return [trial for trial in self.trials if trial.video.video_id in ids]
 
 # %% ../../nbs/08_review/02_study.ipynb #0a5633c8
-def _origin(bouts: pd.DataFrame | PathLike, run: Run | PathLike | None) -> Origin | None:
+def _origin(bouts: pd.DataFrame | PathLike, run: Run | PathLike | None) -> Provenance | None:
     if run is None:
-        return None if isinstance(bouts, pd.DataFrame) else read_origin(bouts)
-    origin = Origin.of(run if isinstance(run, Run) else load_run(run))
+        return read_provenance(bouts)
+    origin = provenance_of(run if isinstance(run, Run) else load_run(run))
     with contextlib.suppress(DataError):  # `run` is the way round a damaged note
         if noted := _origin(bouts, None):
-            origin.predicted = noted.predicted
+            origin.videos = noted.videos
     return origin
 
 
-def _predicted(videos: Dataset, origin: Origin | None, doubts: dict[str, list[Any]]) -> Dataset:
+def _predicted(videos: Dataset, origin: Provenance | None, doubts: dict[str, list[Any]]) -> Dataset:
     "`videos` without those that the model was never run on, where no bout is not a zero."
     ids = [video.video_id for video in videos]
-    asked = set(origin.predicted if origin and origin.predicted else ids)
+    asked = {one.video_id for one in origin.videos} if origin and origin.videos else set(ids)
     if asked.isdisjoint(ids):
         raise DataError(
             f"The bouts are of videos {listed(sorted(asked))}, which {videos.table_path} lacks. "
