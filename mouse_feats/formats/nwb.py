@@ -108,4 +108,5 @@ def read_nwb(file: Any, path: Path) -> Detections:
         fps=fps,
         video=next(iter(videos), None),
         notes=tuple(notes),
+        open_ended=True,
     )

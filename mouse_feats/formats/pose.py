@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
+import numpy as np
+from numpy.typing import NDArray
 
 from ..core.errors import DataError
 from ..core.files import PathLike
@@ -31,6 +33,9 @@ class Pose:
     fps: float | None = None  # only if the file states it
     video: str | None = None  # as the file spells it; never opened
     notes: tuple[str, ...] = ()
+    open_ended: bool = False  # the file may stop at its last tracked frame, before its film does
+    pix_per_cm: float | None = None  # the scale at which the file's lengths became pixels
+    times: NDArray[np.float64] | None = None  # [frames], in seconds from 0, if the file has them
 
 
 @contextlib.contextmanager
@@ -75,4 +80,5 @@ def read_pose(path: PathLike, *, animals: int | None = None) -> Pose:
     with _blame(path):
         found = read_pose_hdf5(path) if h5py.is_hdf5(path) else read_pose_table(path)
     tracks, names, notes = assemble(found, path, animals)
-    return Pose(tracks, names, kind, found.fps, found.video, notes)
+    facts = found.open_ended, found.pix_per_cm, found.times
+    return Pose(tracks, names, kind, found.fps, found.video, notes, *facts)

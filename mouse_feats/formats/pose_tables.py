@@ -232,6 +232,7 @@ def from_columns(
         parts,
         declared=True,
         notes=(f"The landmarks of 'single' were left out: {listed(landmarks)}.",) * bool(landmarks),
+        open_ended=re.search(r"_(el|bx|sk)(_|$)", Path(str(source)).stem) is not None,
     )
 
 
@@ -279,7 +280,7 @@ def _sleap(path: Path, header: _Header) -> Detections:
         own = tracked & np.isnan(sure).all(1) & ~np.isnan(xy).all((1, 2))
         if not (kept := own | ~np.isin(cells, cells[own])).all():
             frame, track, xy, sure = frame[kept], track[kept], xy[kept], sure[kept]
-    return Detections(frame, track, xy, sure, names, parts)
+    return Detections(frame, track, xy, sure, names, parts, open_ended=True)
 
 
 def _tidy(path: Path, header: _Header) -> Detections:
@@ -302,7 +303,8 @@ def _tidy(path: Path, header: _Header) -> Detections:
             "Keep one row for each point, and name each animal in a mouse_id column."
         )
     sure = points[..., 2] if "confidence" in roles else None
-    return Detections(frame[first], track[first], points[..., :2], sure, names, parts)
+    xy = points[..., :2]
+    return Detections(frame[first], track[first], xy, sure, names, parts, open_ended=True)
 
 
 def read_pose_table(path: Path) -> Detections:

@@ -8,6 +8,7 @@ __all__ = ['read_analysis', 'read_slp']
 # %% ../../nbs/07_formats/05_sleap.ipynb #25f13eb5
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +68,8 @@ def read_analysis(file: Any, path: Path) -> Detections:
     video = "".join(read_names(file, "video_path")[:1]) or None
     scored = None if np.isnan(sure).all() else sure
     notes = (_MADE_UP,) if _made_up(file, names, count * n_frames) else ()
-    return Detections(
-        frame, track, xy, scored, names, parts, n_frames=n_frames, video=video, notes=notes
-    )
+    found = Detections(frame, track, xy, scored, names, parts, video=video, notes=notes)
+    return replace(found, n_frames=n_frames, open_ended=True)
 
 # %% ../../nbs/07_formats/05_sleap.ipynb #9c17bce8
 def read_slp(file: Any, path: Path) -> Detections:
@@ -118,4 +118,5 @@ def read_slp(file: Any, path: Path) -> Detections:
         fps=fps if 0 < fps < math.inf else None,
         video=name if isinstance(name, str) else None,
         notes=() if length else (unknown,),
+        open_ended=not length,
     )
