@@ -6,51 +6,36 @@
 __all__ = ['add_commands']
 
 # %% ../../nbs/13_cli/06_importing.ipynb #46129ab3
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 
-from .options import NAMES, Commands, add_command, add_flag, given, names
+from .options import NAMES, POSE_FLAGS, Commands, add_command, add_flag, given
 
 # %% ../../nbs/13_cli/06_importing.ipynb #f4f14e96
-_KINDS = ("parts", "animals", "actions")
-
-
-def _renamings(text: str) -> list[tuple[str, str]]:
-    couples = [tuple(map(str.strip, item.partition("=")[::2])) for item in names(text)]
-    if not all(old and new for old, new in couples):
-        raise ArgumentTypeError("give OLD=NEW, or several with commas between them")
-    return [(old, new) for old, new in couples]
-
-
 def _import(args: Namespace) -> None:
     "Make a dataset, or add to one, from pose files, labels and videos."
     from mouse_feats.formats.importer import import_files
 
-    flags = given(args, "labels videos split pairs facts swaps overwrite fps lab animals")
-    flags |= given(
-        args, "min_confidence solo undirected agent ignore_modifiers unscored looked_for"
-    )
-    for kind in _KINDS:
-        flags |= given(args, f"drop_{kind}")
-        flags[f"rename_{kind}"] = dict(getattr(args, f"rename_{kind}") or [])
+    flags = given(args, f"{POSE_FLAGS} labels videos split swaps overwrite lab")
+    flags |= given(args, "solo undirected agent ignore-modifiers unscored looked-for")
+    flags |= given(args, "rename-actions drop-actions")
     print(import_files(args.pose, args.out, **flags))
 
 
 def add_commands(commands: Commands) -> None:
     example = "import pose/ --labels boris/ --fps 30 --out study"
-    parser = add_command(commands, "import", _import, example, "fps facts animals overwrite")
+    parser = add_command(commands, "import", _import, example, f"{POSE_FLAGS} overwrite")
     add = parser.add_argument
     add("pose", metavar="POSE", nargs="+", help="DeepLabCut, SLEAP or other pose files, or folders")
     add("--out", metavar="DATASET", required=True, help="the dataset's folder")
     add("--labels", metavar="FILE", nargs="+", action="extend", help="label files, or folders")
     add("--videos", metavar="FILE", nargs="+", action="extend", help="video files, or folders")
-    add("--pairs", metavar="F.csv", help="which pose, labels and video belong together")
     add("--lab", metavar="NAME", help="the lab_id of these videos (default: lab)")
     add("--split", metavar="S", help="the dataset's split (default: train)")
-    add("--min-confidence", metavar="P", type=float, help="points below it become missing")
     add("--swaps", metavar="F.csv", help="identity swaps to undo, as check proposes them")
 
     meaning = parser.add_argument_group("what the labels mean")
-    add_flag(meaning, "undirected")
+    for flag in ("rename-actions", "drop-actions", "undirected"):
+        add_flag(meaning, flag)
     add = meaning.add_argument
     add("--solo", **{**NAMES, "metavar": "a,b|all"}, help="actions that have no target")
     add("--agent", metavar="NAME", help="who acts where a label has no subject")
@@ -59,9 +44,3 @@ def add_commands(commands: Commands) -> None:
     add("--unscored", metavar="[CHANNEL:]LABEL", action="append", help=text)
     text = "what the scorer watched for (default: whatever any of the label files holds)"
     add("--looked-for", metavar="[AGENT,TARGET,]ACTION", nargs="+", action="extend", help=text)
-
-    add = parser.add_argument_group("names").add_argument
-    for kind in _KINDS:
-        text = f"give {kind} other names"
-        add(f"--rename-{kind}", metavar="OLD=NEW,...", type=_renamings, action="extend", help=text)
-        add(f"--drop-{kind}", **NAMES, help=f"leave these {kind} out")
