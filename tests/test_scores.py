@@ -88,7 +88,8 @@ def test_an_empty_video_counts_and_an_unlabelled_one_does_not(videos, tmp_path):
     assert [result["scores"][0][k] for k in ("precision", "recall")] == [10 / 15, 10 / 20]
     assert [row["f1"] for row in result["scores"]] == [20 / 35, None, None]
     assert (result["mean_f1"], result["videos"]) == (20 / 35, 3)
-    assert "Mean F1 0.571 on 3 videos, 95% interval 0.000 to 1.000\nNote: Left out" in str(scores)
+    assert "Mean F1 0.571 on 3 videos, 95% interval 0.000 to 1.000\nNote: Counted" in str(scores)
+    assert "Left out, with no labels: videos 4." in scores.notes
     assert Scores(scores.counts[scores.counts["video_id"] == 1]).mean_f1 == 1
 
 
@@ -247,9 +248,9 @@ def test_out_of_fold_videos_count_and_are_announced(videos):
     scores = score(videos, said.assign(trained_on=False, out_of_fold=[True, False]))
     assert (scores.mean_f1, scores.out_of_fold) == (30 / 35, (1,))
     assert json.loads(json.dumps(scores.to_dict()))["out_of_fold"] == [1]
-    assert "on 3 videos (1 out of fold)" in str(scores)
+    assert "on 2 videos (1 out of fold)" in str(scores)
     assert "Out of fold: 1" in scores.notes[-1]
-    assert "1 more had no predicted bout" in scores.notes[-1]
+    assert "nothing says that they were predicted" in scores.notes[0]
 
 
 def test_text_fits_a_terminal(tmp_path):
@@ -287,7 +288,7 @@ def test_training_videos_are_announced(videos, flags, include, f1, trained, mess
 
 
 def test_nothing_is_dropped_in_silence(videos):
-    with pytest.raises(DataError, match=r"test\.csv lacks: 9"):
+    with pytest.raises(DataError, match=r"video 9, which .*test\.csv lacks"):
         score(videos, table(attack(9, 0, 1)))
     with pytest.warns(DataWarning, match="videos 9"):
         mabe_score(videos.bouts(), table(attack(9, 0, 1)), videos)

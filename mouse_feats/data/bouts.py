@@ -31,6 +31,7 @@ from mouse_feats.data.tables import (
     whole_numbers,
     write_table,
 )
+from .tracks import read_parquet
 
 # %% ../../nbs/01_data/03_bouts.ipynb #07368939
 def mouse_number(name: object) -> int | None:
@@ -132,9 +133,11 @@ def frame_states(
 
 # %% ../../nbs/01_data/03_bouts.ipynb #7a8db13b
 def read_bouts(bouts: PathLike | pd.DataFrame) -> pd.DataFrame:
-    "Checked bouts from a CSV file, or from a table that is already in memory."
+    "Checked bouts from a CSV or Parquet file, or from a table that is already in memory."
     if isinstance(bouts, pd.DataFrame):
         return check_bouts(bouts)
+    if Path(bouts).suffix.lower() == ".parquet":
+        return check_bouts(read_parquet(Path(bouts), BOUT_COLUMNS, _OPTIONAL).to_pandas(), bouts)
     table = read_table(bouts, text=_NAMES, columns=BOUT_COLUMNS + _OPTIONAL)
     for name, read in (("start_s", to_seconds), ("stop_s", to_seconds), ("confidence", to_numbers)):
         if name in table:
@@ -147,10 +150,8 @@ def check_bouts_path(path: PathLike) -> None:
     path = Path(path)
     if path.is_dir():
         raise DataError(f"{path} is a folder. Give the name of a file to write.")
-    if path.suffix.lower() in (".xlsx", ".xls"):
-        raise DataError(
-            f"{path} is a workbook's name, and bouts are written as CSV. End it in .csv."
-        )
+    if path.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+        raise DataError(f"{path} is not a CSV file's name, and bouts are CSV. End it in .csv.")
     if path.exists() and path.stat().st_size:
         try:
             _, header = find_header(read_cells(path, limit=100), BOUT_COLUMNS)

@@ -171,10 +171,14 @@ def _placed(
     "`table` in the terms of `videos`, and what is known of each video that it is about."
     pieces: dict[int, pd.DataFrame] = {}
     searched: dict[int, Searched] = {}
-    for claim in _claims(table, provenance):
-        if (placed := _place(*claim, videos, doubts)) is None:
+    renumbered = False
+    for claim, rows in _claims(table, provenance):
+        if renumbered and rows.empty and not (claim.identity or claim.name):
+            continue  # a bare id, among ids that have proved to be another dataset's
+        if (placed := _place(claim, rows, videos, doubts)) is None:
             continue
         own, rows = placed
+        renumbered |= own.video_id != claim.video_id
         if len(rows) and pieces.setdefault(own.video_id, rows) is not rows:
             raise DataError(
                 f"two of its videos are both video {own.video_id} of {videos.table_path}. Keep the "

@@ -48,9 +48,11 @@ def parse_labeled(row: Mapping[str, Any]) -> tuple[Behavior, ...]:
     "The distinct entries of a row's `behaviors_labeled`, in order."
     found = []
     for entry in _json_list(row, "behaviors_labeled"):
-        names = [name.strip("'\" ") for name in str(entry).split(",", 2)]
+        agent, target, action = [*map(str.strip, str(entry).split(",", 2)), "", ""][:3]
+        if target[:1] in ("'", '"'):  # only then are the quotes around an action not its own
+            action = action.removeprefix(target[0]).removesuffix(target[0])
         try:
-            found.append(Behavior.parse(*[*names, "", ""][:3]))
+            found.append(Behavior.parse(agent.strip("'\""), target.strip("'\""), action))
         except DataError as error:
             raise DataError(f"in behaviors_labeled, {error}") from None
     return tuple(dict.fromkeys(found))
