@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from mouse_feats.cli import main
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
+from mouse_feats.data.clock import Clock
 from mouse_feats.data.dataset import Dataset, load_dataset
 from mouse_feats.formats.exporter import export_bouts
 from mouse_feats.formats.importer import import_files
@@ -68,7 +69,7 @@ def read(folder, text):
 
 def bouts_of(observation, fps=25):
     columns = ["agent", "target", "action", "start_frame", "stop_frame"]
-    return observation.in_frames(fps)[columns].to_numpy().tolist()
+    return observation.in_frames(Clock(fps))[columns].to_numpy().tolist()
 
 
 def times(observation):
@@ -115,7 +116,7 @@ def test_a_compressed_project(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text("frame,bodypart,x,y\n99,nose,1,2\n")
     assert pair_files(tmp_path, tmp_path, (), None, [])[0].labels.source == path
     with monkeypatch.context() as patch:
-        patch.setattr("mouse_feats.formats.labels._MAX_LABEL_BYTES", len(packed) + 1)
+        patch.setattr("mouse_feats.formats.boris_project.MAX_LABEL_BYTES", len(packed) + 1)
         with pytest.raises(DataError, match="may have"):
             read_observations(path)
     for damaged in (packed[:-20], packed[:30] + bytes(9) + packed[39:]):
@@ -159,7 +160,7 @@ def test_project_agrees_with_what_boris_exported_from_it(samples):
         assert one.events["agent"].fillna("No focal subject").tolist() == rows["Subject"].tolist()
     (aggregated,) = read_observations(path)
     with pytest.raises(DataError, match=r"runs through 2 videos.*Import the BORIS project"):
-        aggregated.in_frames(25)
+        aggregated.in_frames(Clock(25))
 
 
 def test_one_bad_observation_spares_the_rest_of_its_project(samples):
@@ -178,7 +179,7 @@ def test_caltech_sample_equals_its_copy_in_the_rats_dataset(samples):
     (seen,) = read_observations(samples / "caltech/10_annot.txt")
     splits = [load_dataset(samples.parent / "rats", split) for split in ("train", "test")]
     (video,) = (video for split in splits for video in split if video.video_id == 10)
-    columns, bouts = ["action", "start_frame", "stop_frame"], seen.in_frames(30)
+    columns, bouts = ["action", "start_frame", "stop_frame"], seen.in_frames(Clock(30))
     kept = bouts[bouts["action"].isin([behavior.action for behavior in video.labeled])]
     assert sorted(kept[columns].values.tolist()) == sorted(video.bouts()[columns].values.tolist())
     base = bouts[(bouts["action"] == "base") & (bouts["channel"] == "S1")]
@@ -239,7 +240,7 @@ def test_project_offset_interval_and_targets(tmp_path):
         [None, "b", "bite", 40, 41],
         [None, "c", "bite", 40, 41],
     ]
-    assert seen.scored_frames(10, 500) == [(5, 100)]
+    assert seen.scored_frames(Clock(10), 500) == [(5, 100)]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +258,7 @@ def test_project_offset_interval_and_targets(tmp_path):
 def test_what_a_file_leaves_out_stays_unknown(tmp_path, text, happens, scored):
     (seen,) = read(tmp_path, text)
     assert [bout[3:] for bout in bouts_of(seen)] == happens
-    assert seen.scored_frames(25, 100) == scored
+    assert seen.scored_frames(Clock(25), 100) == scored
     assert "never scored" not in seen.actions
 
 
@@ -332,7 +333,7 @@ def test_export_reads_back_to_the_frame(to, bouts, fps, scored, named):
         (path,) = export_bouts(dataset(folder, row), table, folder, to=to)
         (seen,) = read_observations(path)
     assert {(*b[:3], k) for b in bouts_of(seen, fps) for k in range(*b[3:])} == expected
-    spans = seen.scored_frames(fps, late + 300)
+    spans = seen.scored_frames(Clock(fps), late + 300)
     assert {k for a, b in spans for k in range(max(a, late), b)} == known
     assert set(seen.actions) == {bout[2] for bout in bouts}
 
@@ -451,10 +452,10 @@ def test_damaged_files_are_read_or_refused_clearly(tmp_path, rounds):
         label_format(path)
         try:
             for seen in read_observations(path):
-                bouts = seen.in_frames(29.97)
+                bouts = seen.in_frames(Clock(29.97))
                 assert (bouts["start_frame"] >= 0).all()
                 assert (bouts["stop_frame"] > bouts["start_frame"]).all()
-                assert all(0 <= a < b <= 99 for a, b in seen.scored_frames(29.97, 99))
+                assert all(0 <= a < b <= 99 for a, b in seen.scored_frames(Clock(29.97), 99))
             usable += 1
         except DataError as error:
             refusals.append(str(error))

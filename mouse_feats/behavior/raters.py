@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
+from ..data.clock import Clock
 from ..data.spans import Span, merge_spans
 from ..data.tracks import MAX_FRAMES
 from ..formats.labels import label_format, read_by_rater
@@ -54,16 +55,16 @@ class Rating:
     only: frozenset[str] | None
 
 
-def _rating(seen: Observation, fps: float) -> Rating:
+def _rating(seen: Observation, clock: Clock) -> Rating:
     spans: defaultdict[str, dict[tuple[str, str], list[Span]]] = defaultdict(dict)
-    bouts = seen.in_frames(fps)[["action", "agent", "target", "start_frame", "stop_frame"]]
+    bouts = seen.in_frames(clock)[["action", "agent", "target", "start_frame", "stop_frame"]]
     for action, agent, target, start, stop in bouts.itertuples(index=False):
         agent, target = name_key(agent or ""), name_key(target or "")
         who = agent, "" if target in (agent, "self") else target
         spans[name_key(action)].setdefault(who, []).append((start, stop))
     merged = {a: {who: merge_spans(own) for who, own in by.items()} for a, by in spans.items()}
     only = frozenset(map(name_key, seen.actions)) if seen.columns else None
-    return Rating(seen.source, merged, seen.scored_frames(fps, seen.n_frames or MAX_FRAMES), only)
+    return Rating(seen.source, merged, seen.scored_frames(clock, seen.n_frames or MAX_FRAMES), only)
 
 # %% ../../nbs/04_behavior/23_raters.ipynb #7449513e
 _UNNAMED = "(unnamed)"
@@ -135,7 +136,7 @@ def read_raters(
                             "Keep one, or name the columns that tell them apart (--rater-column, "
                             "--video-column)."
                         )
-                    rater.ratings[video] = _rating(_complete(seen, doubts), fps)
+                    rater.ratings[video] = _rating(_complete(seen, doubts), Clock(fps))
                     rater.actions = {name_key(a): a for a in seen.actions} | rater.actions
                     said = list(seen.notes)
                     if video == _UNNAMED:

@@ -161,9 +161,9 @@ def score_video(
     def animal(cell: object) -> str | None:
         return renamed(cell, config.rename_animals) if isinstance(cell, str) and cell else None
 
-    unknown = without([(0, frames)], labels.scored_frames(fps, frames))
+    unknown = without([(0, frames)], labels.scored_frames(clock, frames))
     bouts, last = [], 0
-    for event in labels.in_frames(fps).to_dict("records"):
+    for event in labels.in_frames(clock).to_dict("records"):
         action, span = action_of(event["action"]), (event["start_frame"], event["stop_frame"])
         agent = animal(event["agent"])
         target = None if config.ignore_modifiers else animal(event["target"])
