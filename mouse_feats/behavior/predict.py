@@ -63,7 +63,12 @@ def _asked(run: Run, video: Video, mice: Sequence[int], all_pairs: bool) -> list
 
 
 def _video_bouts(
-    run: Run, videos: Dataset, kaggle: bool, all_pairs: bool, notes: defaultdict[str, list[Any]]
+    run: Run,
+    videos: Dataset,
+    kaggle: bool,
+    all_pairs: bool,
+    notes: defaultdict[str, list[Any]],
+    searched: list[Searched],
 ) -> Iterator[dict[str, Any]]:
     (video,), config, learnt, network = videos, run.config, run.learnt, run.networks[0]
     settings = config.features_config, config.aug, network.mean.device
@@ -88,6 +93,7 @@ def _video_bouts(
     ]
     notes[_NOTHING] += [] if usable else [video.video_id]
 
+    searched.append(record := Searched.of(video, behaviors=usable))
     if not usable:
         return
     undirected = video.undirected | set(learnt.undirected)
@@ -97,6 +103,7 @@ def _video_bouts(
     for own, fold in zip(run.networks, learnt.folds, strict=False):
         if bodies.fingerprint in fold.fingerprints:
             networks, tuning, trained_on = [own], fold.tuning, False
+    record.trained_on, record.out_of_fold = trained_on, tuning is not learnt.tuning
     rules = tuning.rules(video.lab_id)
     found = behavior_evidence(networks, config, windows, video, usable, undirected)
     found = {b: rules[b.action].probabilities(found.pop(b)) for b in usable}
@@ -105,10 +112,11 @@ def _video_bouts(
     for behavior, start, stop, confidence in decode(
         found, step, frames, rules, _unordered(run, video), overlapping
     ):
+        record.n_bouts += 1
         yield {
             **dict(zip(BOUT_COLUMNS, (video.video_id, *behavior.names, start, stop), strict=True)),
-            "start_s": round(start / video.fps, 4),
-            "stop_s": round(stop / video.fps, 4),
+            "start_s": round(float(video.clock.seconds(start)), 4),
+            "stop_s": round(float(video.clock.seconds(stop)), 4),
             "confidence": round(confidence, 4),
             "trained_on": trained_on,
             "out_of_fold": tuning is not learnt.tuning,
@@ -188,9 +196,10 @@ def _predict(
     for network in run.networks:
         network.to(pick_device(device)).eval()
     rows: list[dict[str, Any]] = []
+    searched: list[Searched] = []
     notes: defaultdict[str, list[Any]] = defaultdict(list)
     for k in tqdm(range(len(videos)), "Predicting", unit="video", disable=not progress):
-        found = _video_bouts(run, videos[k : k + 1], kaggle, all_pairs, notes)
+        found = _video_bouts(run, videos[k : k + 1], kaggle, all_pairs, notes, searched)
         rows += sorted(found, key=lambda bout: bout["start_frame"])
     if len(notes[_NOTHING]) == len(videos):
         raise DataError(
@@ -212,8 +221,6 @@ def _predict(
             warnings.warn(note, DataWarning, stacklevel=2)
         bouts = bouts[BOUT_COLUMNS].reset_index(names="row_id")
     else:
-        counts = bouts["video_id"].value_counts()
-        searched = [Searched.of(v, n_bouts=int(counts.get(v.video_id, 0))) for v in videos]
         attach_provenance(bouts, provenance_of(run, searched))
     if out is not None:
         with written_together():

@@ -32,7 +32,7 @@ from ..core.errors import DataWarning, listed
 from ..core.files import PathLike, written_together
 from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
-from ..data.provenance import Searched, bouts_checksum, write_provenance
+from ..data.provenance import bouts_checksum, read_provenance, write_provenance
 from ..lookup.pairs import PairWindows
 from ..training.distributed import on_rank_zero
 from ..training.job import Job, open_job
@@ -162,7 +162,9 @@ def _finish(run: Run, videos: Dataset, job: Job, progress: bool) -> Learnt:
             for video in videos
         }
         with written_together():
-            provenance = provenance_of(run, [Searched.of(video) for video in videos])
+            found = read_provenance(bouts)
+            provenance = provenance_of(run, found.videos if found else [])
+            provenance.counted = {video.video_id: video.identity for video in videos}
             provenance.bouts_sha256 = bouts_checksum(bouts)
             write_provenance(provenance, kept)
             write_bouts(bouts, kept)
