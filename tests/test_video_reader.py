@@ -67,6 +67,7 @@ CODECS = {
     "h264_interlaced": h264(":interlaced=1"),
     "hevc": hevc("open-gop=0"),
     "hevc_open": hevc("open-gop=1"),
+    "hevc_untimed": hevc("vui-timing-info=0"),
     "mpeg4": ("mpeg4", {"g": "12", "bf": "2", "sc_threshold": "1000000000"}),
     "mpeg2": ("mpeg2video", {"g": "12", "bf": "2", "sc_threshold": "1000000000"}),
     "mjpeg": ("mjpeg", {}),
@@ -92,6 +93,8 @@ def encode(
         matrix = {"dst_colorspace": "ITU709"} if "bt709" in extra else {}
         if matrix:
             stream.codec_context.colorspace = 1
+        if "aspect" in extra:
+            stream.codec_context.sample_aspect_ratio = extra["aspect"]
         if "turn" in extra:
             stream.set_display_rotation(extra["turn"], hflip=extra.get("mirror", False))
         for k, tick in enumerate(range(n) if ticks is None else ticks):
@@ -278,6 +281,31 @@ def test_rotation_is_as_a_player_shows_it(tmp_path, turn, mirror):
     height, width = upright.shape[1:3]
     middle = upright[:, height // 2 - 5 : height // 2 + 5, width // 2 - 10 : width // 2 + 10]
     assert_array_equal(load_video(path, fps=None, crop=(10, 20)), middle)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mov"])
+@pytest.mark.parametrize(("turn", "expected"), [(0, 4 / 3), (90, 3 / 4), (180, 4 / 3)])
+def test_the_shape_of_a_pixel_turns_with_the_picture(tmp_path, suffix, turn, expected):
+    path = encode(tmp_path / f"wide.{suffix}", n=3, turn=turn, aspect=Fraction(4, 3))
+    assert VideoReader(path).pixel_aspect == pytest.approx(expected)
+    assert VideoReader(encode(tmp_path / f"square.{suffix}", n=3, turn=turn)).pixel_aspect == 1
+
+
+@pytest.mark.parametrize(
+    ("codec", "suffix", "stated"),
+    [
+        ("mjpeg", "mjpeg", False),
+        ("hevc_untimed", "hevc", False),
+        ("hevc", "hevc", True),
+        ("h264", "h264", True),
+        ("mjpeg", "avi", True),
+        ("mjpeg", "mkv", True),
+        ("hevc_untimed", "mp4", True),
+    ],
+)
+def test_a_guessed_rate_is_told_from_a_stated_one(tmp_path, codec, suffix, stated):
+    reader = VideoReader(encode(tmp_path / f"film.{suffix}", codec, n=10, rate=30))
+    assert (reader.states_rate, reader.fps == 30) == (stated, stated)
 
 
 @pytest.mark.parametrize("resize", [None, 32])

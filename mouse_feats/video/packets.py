@@ -39,6 +39,8 @@ class PacketIndex:
     key_frames: NDArray[np.int64]  # the first frame that each of those gives
     times: NDArray[np.float64]  # [frames] seconds from the first
     fps: float
+    states_rate: bool  # whether `fps` and `times` are the file's own
+    stored_aspect: float  # a pixel's width over its height, before any rotation
     stored_size: tuple[int, int]  # height and width, before any rotation
     orientation: tuple[bool, int, int]  # whether to transpose, then the steps down and across
 
@@ -133,6 +135,11 @@ def _timing(shown: NDArray[np.void], stream: VideoStream) -> tuple[NDArray[np.fl
     return times, float(counts[-1] / times[-1])
 
 
+def _states_rate(stream: VideoStream) -> bool:
+    bare = av.format.Flags(stream.container.format.flags) & av.format.Flags.no_timestamps
+    return not bare or bool(stream.codec_context.framerate)
+
+
 def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     "The quarter turns and mirroring that the file asks a player to apply."
     matrix = frame.side_data.get("DISPLAYMATRIX")
@@ -156,6 +163,7 @@ def _build_index(path: Path, version: tuple[int, ...]) -> PacketIndex:
         if first is None or not len(order):
             raise damaged(path, "none of its frames can be decoded")
         times, fps = _timing(packets[order], stream)
+        stated = _states_rate(stream), float(stream.sample_aspect_ratio or 1)
         key_frames = np.union1d([0], np.flatnonzero(packets["key"][order]))
         key_packets = np.where(key_frames > 0, order[key_frames], 0)
         if container.format.name in _NO_STATED_LENGTH:
@@ -167,7 +175,7 @@ def _build_index(path: Path, version: tuple[int, ...]) -> PacketIndex:
     times.flags.writeable = False
     picture = (first.height, first.width), _orientation(first)
     return PacketIndex(
-        path, version, packets, frame_of, key_packets, key_frames, times, fps, *picture
+        path, version, packets, frame_of, key_packets, key_frames, times, fps, *stated, *picture
     )
 
 

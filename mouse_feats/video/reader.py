@@ -179,6 +179,17 @@ class VideoReader:
         return self._index.fps
 
     @property
+    def states_rate(self) -> bool:
+        "Whether the file gives its rate. If not, as in bare MJPEG, `fps` and `times` are a guess."
+        return self._index.states_rate
+
+    @property
+    def pixel_aspect(self) -> float:
+        "How many times wider than high a player shows each pixel of `source_size`; usually 1."
+        index = self._index
+        return 1 / index.stored_aspect if index.orientation[0] else index.stored_aspect
+
+    @property
     def times(self) -> NDArray[np.float64]:
         "When each frame appears, in seconds from the first."
         return self._index.times
