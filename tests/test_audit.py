@@ -293,3 +293,36 @@ def test_a_table_from_a_spreadsheet_is_read_as_training_reads_it(tmp_path):
     assert check_dataset(tmp_path).findings.empty
     videos.table_path.write_text(text.replace("29,97", "0", 1), encoding="utf-16")
     assert "row 3: frames_per" in only(check_dataset(tmp_path), "table", "error").message
+
+
+def test_points_outside_the_picture(tmp_path):
+    small = recording(video_width_pix=64, video_height_pix=48)
+    found = only(audited(tmp_path / "small", small), "picture")
+    assert "outside the picture of 64 x 48 pixels" in found.message
+    width, height = np.ceil(np.nanmax(small.tracks.xy, (0, 1, 2))).tolist()
+    whole = recording(video_width_pix=width, video_height_pix=height)
+    assert audited(tmp_path / "whole", whole).findings.empty
+
+
+def test_a_part_that_the_tracker_only_guesses(tmp_path):
+    one = recording()
+    sure = np.ones(one.tracks.xy.shape[:3], np.float32)
+    sure[:150, 1, 0] = 0.002
+    audit = audited(tmp_path, replace(one, tracks=replace(one.tracks, confidence=sure)))
+    found = only(audit, "unsure")
+    seen = np.flatnonzero(~np.isnan(one.tracks.xy[:, 1, 0, 0]))
+    assert found.message == f"mouse2 has a confidence below 0.1 for nose {np.mean(seen < 150):.0%}."
+    assert "--min-confidence" in found.remedy
+
+
+def test_times_are_the_films(tmp_path):
+    times = np.arange(300) / 30
+    times[50:] += 2  # the camera dropped 60 frames
+    one = replace(recording(bouts=None, change=put(np.s_[150:210, 0], np.nan)), times=times)
+    gap = audited(tmp_path, one).findings.set_index("kind").loc["gap"]
+    assert (gap.start_s, gap.message) == (
+        7,
+        "mouse1 has no point for 2.0 s in all, at 0:07.0-0:09.0.",
+    )
+    load_dataset(tmp_path, "train")[0].timestamps_path.write_text("damaged")
+    assert check_dataset(tmp_path).errors["kind"].tolist() == ["clock"]

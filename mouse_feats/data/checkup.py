@@ -9,7 +9,7 @@ __all__ = ['warning', 'training_errors', 'Checkup', 'check_video']
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,13 +24,16 @@ from .identity import Identity, identify
 from .salvage import UNSOUND
 from .spans import Span, common_spans, merge_spans
 from .swaps import SWAP_COLUMNS, undo_swaps
-from .tracks import Points, Tracks
+from .tracks import UNSURE, Points, Tracks
 from .video import Video
 
 # %% ../../nbs/01_data/17_checkup.ipynb #5a7cc1d9
 _REMEDIES = {
     "missing": "Lower the confidence cut-off, drop the part on import, or improve the tracker.",
     "gap": "Track these stretches again, or mark them unscored if the animal was out of view.",
+    "unsure": "These points are little more than guesses. Import again with --min-confidence.",
+    "picture": "Clips would draw the tracks in the wrong place. Import again with the video that "
+    "was tracked, at its own resolution, or with none.",
     "jump": "Raise the confidence cut-off on import, or correct these frames in the tracker.",
     "swap": "Write the table with check --swaps-out, watch the video at those times, correct the "
     "table, and give it to import --swaps.",
@@ -50,10 +53,6 @@ _REMEDIES = {
 def warning(kind: str, problem: str, video: Video | None, *args: Any, **more: Any) -> Finding:
     "A warning with the advice for its `kind`; the other arguments are `Finding`'s."
     return Finding(kind, problem, _REMEDIES[kind], video, *args, **more)
-
-
-def _frames(spans: Sequence[Span]) -> int:
-    return sum(stop - start for start, stop in spans)
 
 
 def _number(video: Video, column: str) -> float:
@@ -88,7 +87,7 @@ def _outside(video: Video, points: Points | None, bouts: pd.DataFrame | None) ->
     stated = video.cnt_frames or _number(video, "video_duration_sec") * video.fps
     wrong = stated and last > max(stated, frames) + video.fps
     problem = f"Labels run to frame {last:,}, past the {frames:,} frames of the tracks."
-    remedy, size = _REMEDIES["outside"], (last - frames) / video.fps
+    remedy, size = _REMEDIES["outside"], video.clock.duration([(frames, last)])
     yield Finding(
         "outside", problem, remedy, video, (), spans, size, "error" if wrong else "warning"
     )
@@ -102,7 +101,7 @@ def training_errors(video: Video) -> list[Finding]:
     wrong = [*unread, *(f for f in _outside(video, points, bouts) if f.severity == "error")]
     return [one for one in wrong if video.labeled or one.kind == "labels"]
 
-# %% ../../nbs/01_data/17_checkup.ipynb #29704ea0
+# %% ../../nbs/01_data/17_checkup.ipynb #b5e7d880
 def _holes(video: Video, tracks: Tracks) -> Iterator[Finding]:
     missing = np.isnan(tracks.xy[..., 0]) | np.isnan(tracks.xy[..., 1])
     for k, mouse in enumerate(tracks.mice):
@@ -116,11 +115,35 @@ def _holes(video: Video, tracks: Tracks) -> Iterator[Finding]:
             problem = f"mouse{mouse} lacks {share:.0%} of its points{worst}."
             yield warning("missing", problem, video, [mouse], size=share)
         if gaps := runs(missing[:, k].all(1), max(2 * video.fps, 2)):
-            seconds = _frames(gaps) / video.fps
+            seconds = video.clock.duration(gaps)
             problem = f"mouse{mouse} has no point for {seconds:,.1f} s in all."
             yield warning("gap", problem, video, [mouse], gaps, seconds)
 
+# %% ../../nbs/01_data/17_checkup.ipynb #98b059e4
+def _unsure(video: Video, tracks: Tracks) -> Iterator[Finding]:
+    if tracks.confidence is None or not (tracks.confidence > 0).any():
+        return
+    seen = ~np.isnan(tracks.xy[..., 0])
+    guessed = seen & (tracks.confidence < UNSURE)
+    for k, mouse in enumerate(tracks.mice):
+        shares = guessed[:, k].sum(0) / seen[:, k].sum(0).clip(1)
+        if poor := [f"{tracks.bodyparts[p]} {shares[p]:.0%}" for p in np.flatnonzero(shares > 0.2)]:
+            problem = f"mouse{mouse} has a confidence below {UNSURE} for {listed(poor, most=4)}."
+            yield warning("unsure", problem, video, [mouse], size=float(shares.max()))
 
+
+def _picture(video: Video, tracks: Tracks) -> Iterator[Finding]:
+    from mouse_feats.data.film import points_fit, some_points, stated_size  # which loads PyAV
+
+    if (size := stated_size(video)) and not points_fit(points := some_points(tracks), size):
+        (left, top), (right, bottom) = np.percentile(points, [1, 99], axis=0)
+        problem = (
+            f"Many points lie outside the picture of {size[0]} x {size[1]} pixels: x runs from "
+            f"{left:.0f} to {right:.0f}, and y from {top:.0f} to {bottom:.0f}."
+        )
+        yield warning("picture", problem, video)
+
+# %% ../../nbs/01_data/17_checkup.ipynb #29704ea0
 def _faults(
     video: Video, tracks: Tracks, length: float, swaps: list[tuple[int, int, int, int]]
 ) -> Iterator[Finding]:
@@ -134,7 +157,7 @@ def _faults(
             problem += "which may have ended unseen)."
         yield warning("swap", problem, video, [a, b], spans, len(spans))
     for (a, b), spans in find_doubles(tracks, video.fps, length).items():
-        seconds = _frames(spans) / video.fps
+        seconds = video.clock.duration(spans)
         problem = f"mouse{a} and mouse{b} are on one animal for {seconds:,.1f} s in all."
         yield warning("double", problem, video, [a, b], spans, seconds)
     if swaps:
@@ -165,7 +188,7 @@ def _overlaps(video: Video, bouts: _Bouts) -> Iterator[Finding]:
     if shared:
         spans = merge_spans(itertools.chain(*shared.values()))
         problem = f"Bouts of the same animals overlap ({listed(shared, most=2)})."
-        yield warning("overlap", problem, video, (), spans, _frames(spans) / video.fps)
+        yield warning("overlap", problem, video, (), spans, video.clock.duration(spans))
 
 
 def _absent(video: Video, tracks: Tracks, bouts: _Bouts) -> Iterator[Finding]:
@@ -200,6 +223,11 @@ def check_video(video: Video) -> Checkup:
     checkup, bouts = Checkup(video, found), {} if table is None else video.by_behavior(table)
     if video.fact(UNSOUND):  # times and labels mean nothing until the row is corrected
         return checkup
+    try:
+        _ = video.clock
+    except DataError as error:  # no finding could say when it occurs
+        found.append(Finding("clock", str(error), video=video, severity="error"))
+        return checkup
     found += _outside(video, points, table)
     if points is not None:
         tracks = points.dense()
@@ -208,7 +236,7 @@ def check_video(video: Video) -> Checkup:
         checkup.scale = _number(video, "pix_per_cm_approx")
         # With one point an animal, a mouse's usual length stands in, where the scale is known.
         length = checkup.length if checkup.length > 0 else 8 * checkup.scale
-        found += _holes(video, tracks)
+        found += [*_holes(video, tracks), *_unsure(video, tracks), *_picture(video, tracks)]
         if length:
             checkup.swaps = find_swaps(tracks, video.fps, length)
             found += _faults(video, tracks, length, checkup.swaps)

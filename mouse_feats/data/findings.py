@@ -51,10 +51,10 @@ class Finding:
         "The problem, and when it occurs."
         if not self.spans or self.video is None:
             return self.problem
-        fps, longest = self.video.fps, sorted(self.spans, key=lambda s: s[0] - s[1])[:3]
+        longest = sorted(self.spans, key=lambda s: s[0] - s[1])[:3]
         times = ", ".join(
-            _clock(start / fps) + (f"-{_clock(stop / fps)}" if stop - start > fps / 5 else "")
-            for start, stop in sorted(longest)
+            _clock(start) + (f"-{_clock(stop)}" if stop - start > 0.2001 else "")
+            for start, stop in self.video.clock.seconds(sorted(longest)).tolist()
         )
         more = f" and {len(self.spans) - 3:,} more" if len(self.spans) > 3 else ""
         return f"{self.problem.removesuffix('.')}, at {times}{more}."
@@ -65,8 +65,8 @@ class Finding:
         name = video.fact("video_name") if video else None
         values: list[Any] = [self.severity, self.kind, video.split if video else self.split]
         values += [video.video_id if video else None, None if name is None else str(name)]
-        start = round(self.spans[0][0] / video.fps, 3) if video and self.spans else None
         spans = [[int(start), int(stop)] for start, stop in self.spans]
+        start = round(float(video.clock.seconds(spans[0][0])), 3) if video and spans else None
         rest = [list(self.mice), start, spans, self.message, self.remedy]
         return dict(zip(_COLUMNS, [*values, *rest], strict=True))
 
