@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'check_whole', 'repair', 'atomic_file', 'written_together', 'move_in', 'delete', 'sole_writer',
-           'draft_folder', 'clear_drafts', 'release', 'write_json', 'check_stamp', 'read_json']
+           'draft_folder', 'move_files', 'release', 'write_json', 'check_stamp', 'read_json']
 
 # %% ../../nbs/00_core/01_files.ipynb #a11911d3
 import contextlib
@@ -28,6 +28,7 @@ from .errors import DataError
 # %% ../../nbs/00_core/01_files.ipynb #06097467
 PathLike = str | os.PathLike[str]
 _STAGE = re.compile(r"\.([0-9a-f]{8})\.partial")
+_OLD_DRAFT = re.compile(r"(\..+\.[0-9a-f]{8}\.partial(\.\w+)?)")  # as release 0.1.0 left them
 _WAY_OUT = "Choose a place that you can write to, with enough free space."
 
 
@@ -140,6 +141,9 @@ def _undo(folders: list[Path], token: str) -> None:
 def repair(folder: PathLike) -> None:
     "Undo what killed writers left unfinished in `folder`, and delete their drafts."
     folder = Path(os.path.realpath(folder))
+    for name in _tokens(folder, _OLD_DRAFT):
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
     for token in _tokens(folder, _STAGE) | _tokens(folder, _MARK):
         folders = _read_mark(folder, token)[0] or [folder]
         stages = [stage for f in folders if (stage := _stage(f, token)).is_dir()]
@@ -201,7 +205,7 @@ class _Write:
             with _blaming(path):
                 if draft:
                     draft.replace(path)
-        for folder in named:
+        for folder in reversed(named):
             _mark(folder, self.token).unlink(missing_ok=True)
 
 # %% ../../nbs/00_core/01_files.ipynb #8e8cc284
@@ -248,10 +252,10 @@ def written_together() -> Iterator[None]:
 
 
 def move_in(source: Path, path: PathLike) -> None:
-    "Replace the file or folder `path` by `source`, which is a finished draft on the same disk."
+    "Replace the file or folder `path` by `source`, a finished draft that is used up."
     with _writing() as write, _blaming(Path(path)):
         place, draft = write.place(Path(path))
-        write.changes[place] = source.replace(draft)
+        write.changes[place] = Path(shutil.move(source, draft))
 
 
 def delete(path: PathLike) -> None:
@@ -282,6 +286,7 @@ def sole_writer(folder: PathLike) -> Iterator[Path]:
         ) from error
     try:
         repair(folder)
+        shutil.rmtree(folder / ".partial", ignore_errors=True)  # the drafts of release 0.1.0
         yield folder
     except OSError as error:
         ours = isinstance(error.filename, str) and Path(error.filename).is_relative_to(folder)
@@ -307,8 +312,12 @@ def draft_folder(folder: Path) -> Iterator[Path]:
         _discard(stage, lock)
 
 
-def clear_drafts(path: Path) -> None:
-    repair(path.parent)
+def move_files(source: Path, folder: Path) -> None:
+    "Move the visible files below `source` to the same places below `folder`, as one change."
+    with written_together():
+        for path in sorted(source.rglob("[!.]*")):
+            if path.is_file():
+                move_in(path, folder / path.relative_to(source))
 
 # %% ../../nbs/00_core/01_files.ipynb #fadfc148
 def release() -> str:

@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['DATASET_VERSION', 'SPLIT_COLUMNS', 'NUMBER_READERS', 'Videos', 'Dataset', 'check_version', 'find_splits',
-           'read_split_table', 'read_split_cells', 'load_dataset', 'is_dataset', 'open_split', 'as_dataset']
+           'read_split_table', 'read_split_cells', 'load_dataset', 'load_to_change', 'is_dataset', 'open_split',
+           'as_dataset']
 
 # %% ../../nbs/01_data/06_dataset.ipynb #9ec9f204
 import copy
-import warnings
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 import pandas as pd
 
-from ..core.errors import DataError, DataWarning, listed, suggest
-from ..core.files import PathLike, read_json
+from ..core.errors import DataError, listed, suggest
+from ..core.files import PathLike, check_whole, read_json, repair
 from .bouts import no_bouts
 from mouse_feats.data.tables import (
     read_table,
@@ -115,7 +116,8 @@ class Dataset(Sequence[Video]):
 
 # %% ../../nbs/01_data/06_dataset.ipynb #f1e5fbde
 def check_version(root: Path) -> None:
-    "Refuse a dataset that a later release wrote."
+    "Refuse a dataset that a later release wrote, or whose last write has not finished."
+    check_whole(root / "dataset.json")
     if (root / "dataset.json").exists():
         read_json(root / "dataset.json", "dataset", DATASET_VERSION)
 
@@ -125,16 +127,32 @@ def find_splits(root: PathLike) -> list[str]:
     root = Path(root)
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Give the folder that holds train.csv.")
+    check_version(root)
     names = sorted(path.stem for path in root.iterdir() if path.suffix == ".csv")
     splits = [s for s in names if s in ("train", "test") or (root / f"{s}_tracking").is_dir()]
     if not splits:
         raise DataError(f"{root} is not a dataset. Give the folder that holds train.csv.")
     return splits
 
+# %% ../../nbs/01_data/06_dataset.ipynb #1d7a1dfd
+_TEXTS = ["lab_id", "video_path", *(name for name in SPLIT_COLUMNS if name.endswith("_name"))]
+_ID = re.compile(r"(.*[\W_])?(id|name|tag|animal|mouse|subject|resident|cage|litter)", re.I)
+
+
+def _read_keeping_ids(path: Path) -> pd.DataFrame:
+    table = read_table(path, text=_TEXTS, columns=SPLIT_COLUMNS)
+    floats = table.select_dtypes("float").columns.difference(["video_id"])
+    if ids := list(filter(_ID.fullmatch, floats)):
+        cells = read_table(path, text=True, columns=SPLIT_COLUMNS)
+        for name in ids:
+            if not cells[name].dropna().str.fullmatch(r"\d{1,15}([.,]0)?").all():
+                table[name] = cells[name]
+    return table
+
 
 def read_split_table(path: Path) -> pd.DataFrame:
     "A split's table, however it was saved."
-    table = read_table(path, text=["lab_id", "video_name", "video_path"], columns=SPLIT_COLUMNS)
+    table = _read_keeping_ids(path)
     require_columns(table.columns, _REQUIRED, path)
     table["video_id"] = whole_numbers(table["video_id"], path)
     for name in table.columns.intersection(list(NUMBER_READERS)):
@@ -155,28 +173,41 @@ def read_split_cells(path: Path) -> dict[int, dict[Any, Any]]:
         cells[name] = cells[name].mask(local, table[name].astype(str))
     return dict(zip(table["video_id"].tolist(), cells.to_dict("records"), strict=True))
 
-
-def load_dataset(path: PathLike, split: str | None = None) -> Dataset:
-    "Open `split` of the dataset at `path`: by default `train`, or the only split that there is."
-    root, splits = Path(path), find_splits(path)
-    check_version(root)
+# %% ../../nbs/01_data/06_dataset.ipynb #46d2c3e2
+def _open(root: Path, split: str | None) -> Dataset:
+    splits = find_splits(root)
     split = split or (splits[0] if len(splits) == 1 else "train")
     if split not in splits:
         raise DataError(f"{root} has no split '{split}'. {suggest(split, splits)}")
     videos = Dataset(read_split_table(root / f"{split}.csv"), root, split)
     if not videos:
         raise DataError(f"{videos.table_path} lists no videos. Add a row for each.")
+    return videos
+
+
+def load_dataset(path: PathLike, split: str | None = None) -> Dataset:
+    "Open `split` of the dataset at `path`: by default `train`, or the only split that there is."
+    videos = _open(Path(path), split)
     if mixed := [video.video_id for video in videos if video.fact("half_replaced")]:
-        note = (
-            f"An import into {root} was interrupted, so tracks and labels may not match in videos "
+        raise DataError(
+            f"In {path}, an import was interrupted, so tracks and labels may not match in videos "
             f"{listed(mixed)}. Run it again with --overwrite."
         )
-        warnings.warn(note, DataWarning, stacklevel=2)
     return videos
+
+
+def load_to_change(path: PathLike, split: str) -> Dataset | None:
+    "For a writer: undo any interrupted write, and open `split` as it then is, if it exists."
+    root = Path(path)
+    for folder in (root, *root.glob("*_*/*/")):  # the labs' folders of tracks, labels and times
+        repair(folder)
+    check_version(root)
+    return _open(root, split) if (root / f"{split}.csv").exists() else None
 
 
 def is_dataset(path: PathLike) -> bool:
     "Whether `path` is a dataset's folder, and not a file or a folder of them."
+    check_whole(Path(path, "dataset.json"))
     splits = [folder.name.removesuffix("_tracking") for folder in Path(path).glob("*_tracking")]
     return any(Path(path, f"{split}.csv").exists() for split in (*splits, "train", "test"))
 

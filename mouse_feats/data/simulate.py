@@ -17,9 +17,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed, suggest
-from ..core.files import PathLike
+from ..core.files import PathLike, draft_folder, move_files, sole_writer
 from .bouts import BOUT_COLUMNS, Behavior, no_bouts
-from .dataset import Dataset
+from .dataset import Dataset, load_dataset
 from .motion import DIRECTED_ACTIONS, SOLO_ACTIONS, Motion, simulate_motion
 from .render import RENDERED_PARTS, render_frames
 from .tracks import Tracks, check_size
@@ -315,17 +315,19 @@ def simulate_dataset(
             f"videos_per_lab is {videos_per_lab} and test_videos_per_lab is {test_videos_per_lab}. "
             "Give at least 1 and 0."
         )
-    if any((Path(out) / f"{split}.csv").exists() for split in ("train", "test")):
-        raise DataError(f"{out} holds a dataset already. Simulate into a new folder.")
     counts, labs = enumerate((videos_per_lab, test_videos_per_lab)), range(len(_LABS))
     ids = {_video_id(split, lab, k) for split, n in counts for k in range(n) for lab in labs}
     filmed = set(render) if isinstance(render, Collection) else ids if render else set()
     if stray := filmed - ids:
         raise DataError(f"There is no video {listed(stray)} to render. Try {listed(sorted(ids))}.")
-    home = Path(out)
-    if taken := [k for k in sorted(filmed) if (home / "videos" / f"{k}.mp4").exists()]:
-        raise DataError(f"{out} holds videos/{taken[0]}.mp4 already. Simulate into a new folder.")
-    train = write_dataset(out, _recordings(seed, 0, videos_per_lab, seconds, home, filmed))
-    if test_videos_per_lab:
-        write_dataset(out, _recordings(seed, 1, test_videos_per_lab, seconds, home, filmed), "test")
-    return train
+    with sole_writer(out) as folder, draft_folder(folder) as draft:
+        if any((folder / f"{split}.csv").exists() for split in ("train", "test")):
+            raise DataError(f"{out} holds a dataset already. Simulate into a new folder.")
+        if taken := [k for k in sorted(filmed) if (folder / "videos" / f"{k}.mp4").exists()]:
+            raise DataError(f"{out} holds videos/{taken[0]}.mp4. Simulate into a new folder.")
+        write_dataset(draft, _recordings(seed, 0, videos_per_lab, seconds, draft, filmed))
+        if test_videos_per_lab:
+            unseen = _recordings(seed, 1, test_videos_per_lab, seconds, draft, filmed)
+            write_dataset(draft, unseen, "test")
+        move_files(draft, folder)
+    return load_dataset(out, "train")

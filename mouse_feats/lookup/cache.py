@@ -25,7 +25,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, DataWarning, listed
-from ..core.files import PathLike, atomic_file, check_stamp, clear_drafts
+from ..core.files import PathLike, atomic_file, check_stamp, repair
 from ..core.memory import format_bytes
 from ..data.video import Video
 from .room import check_room, free_memory
@@ -211,7 +211,7 @@ def _turn_to_build(path: Path) -> Iterator[None]:
             f"The cache {path} cannot be written ({error.strerror}). Choose another place."
         ) from error
     try:
-        clear_drafts(path)
+        repair(path.parent)
         yield
     finally:
         lock.release()

@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
-from ..core.files import PathLike, clear_drafts, sole_writer
+from ..core.files import PathLike, sole_writer
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
 from .run import SimilarityRun, open_source
@@ -121,7 +121,6 @@ def index_similar(
     with sole_writer(parts):
         (rows, regions), empty = existing(), []
         paths = [out] if rows else []
-        clear_drafts(out)
         new = _number(source.entries, rows, out)
         for k, entry in tqdm(new.items(), "Indexing", unit="video", disable=not progress):
             if not (path := parts / f"{header.model}-{entry.stamp}.h5").exists():
@@ -135,7 +134,7 @@ def index_similar(
         if new or overwrite:
             write_index(out, header, run.model, rows, _arrays(paths), max(regions, 1))
         done = [parts / f"{header.model}-{entry.stamp}.h5" for entry in source.entries]
-        for path in [*done, *parts.glob(".*.partial.h5")]:
+        for path in done:
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # while it is ours, and not yet the next writer's
             (parts / ".lock").unlink()

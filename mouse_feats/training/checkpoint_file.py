@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import DataError
-from ..core.files import atomic_file, check_stamp, clear_drafts
+from ..core.files import atomic_file, check_stamp
 
 # %% ../../nbs/03_training/05_checkpoint_file.ipynb #724c9a7f
 _VERSION = 1
@@ -105,7 +105,6 @@ def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
     stored = io.BytesIO()  # so that a full disk is an OSError, which torch's writer hides
     torch.save(content | {"sha256": checksum(content)}, stored)
     with atomic_file(path) as draft:
-        clear_drafts(path)
         draft.write_bytes(stored.getbuffer())
 
 
