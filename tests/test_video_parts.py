@@ -306,7 +306,8 @@ def test_mp4_is_what_browsers_play_and_keeps_its_colours(tmp_path, size):
     with av.open(path) as file:
         stream = file.streams.video[0]
         assert (stream.codec_context.name, stream.format.name) == ("h264", "yuv420p")
-        assert (stream.height, stream.width) == tuple(side + side % 2 for side in size)
+        codec = stream.codec_context
+        assert (codec.height, codec.width) == tuple(side + side % 2 for side in size)
         assert stream.average_rate == Fraction(2997, 100)
     assert_allclose(decoded(path)[:, -1, -1].astype(int), colours, atol=4)
 

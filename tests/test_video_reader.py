@@ -87,19 +87,20 @@ def encode(
     with av.open(str(path), "w", options=dict(mux)) as container:
         sound = container.add_stream("aac", rate=8000, layout="mono") if "sound" in extra else None
         stream = container.add_stream(name, rate=rate, options=dict(options))
-        stream.height, stream.width = size
-        stream.pix_fmt = pixels or ("yuvj420p" if name == "mjpeg" else "yuv420p")
-        stream.thread_count, scaler = 1, VideoReformatter()
+        coder = stream.codec_context
+        coder.height, coder.width = size
+        coder.pix_fmt = pixels or ("yuvj420p" if name == "mjpeg" else "yuv420p")
+        coder.thread_count, scaler = 1, VideoReformatter()
         matrix = {"dst_colorspace": "ITU709"} if "bt709" in extra else {}
         if matrix:
-            stream.codec_context.colorspace = 1
+            coder.colorspace = 1
         if "aspect" in extra:
-            stream.codec_context.sample_aspect_ratio = extra["aspect"]
+            coder.sample_aspect_ratio = extra["aspect"]
         if "turn" in extra:
             stream.set_display_rotation(extra["turn"], hflip=extra.get("mirror", False))
         for k, tick in enumerate(range(n) if ticks is None else ticks):
             frame = av.VideoFrame.from_ndarray(picture(k, size), "rgb24")
-            frame = scaler.reformat(frame, format=stream.pix_fmt, threads=1, **matrix)
+            frame = scaler.reformat(frame, format=coder.pix_fmt, threads=1, **matrix)
             frame.pts, frame.time_base = tick, 1 / Fraction(rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
@@ -113,7 +114,7 @@ def encode(
 
 def plain(path):
     with av.open(str(path)) as container:
-        container.streams.video[0].thread_count, scaler = 1, VideoReformatter()
+        container.streams.video[0].codec_context.thread_count, scaler = 1, VideoReformatter()
         for frame in container.decode(video=0):
             yield scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
 
@@ -315,6 +316,13 @@ def test_colours_are_rgb_and_arrays_suit_torch(video, kind, resize):
     assert np.abs(cells(clip)[:, 12:].astype(int) - COLOURS).max() < 15
     assert torch.from_numpy(clip).dtype == torch.uint8
     assert clip.flags.writeable
+
+
+def test_tags_that_are_not_utf_8(tmp_path):
+    path = encode(tmp_path / "tagged.mkv", n=3)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "L\xfcvf".encode("cp1252")))
+    assert numbers(VideoReader(path)[:]) == [0, 1, 2]
 
 
 def flat_video(path, yuv, **tags):

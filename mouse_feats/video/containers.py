@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
@@ -24,6 +24,9 @@ _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,mxf,dv,ivf,gif,apng,yuv4mpegpipe,"
     "h264,hevc,m4v,mpegvideo,mjpeg,obu"
 )
+
+# Cameras write tags that are not UTF-8. PyAV 19 accepts them, and 18 has to be told to.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 
 
 def file_version(path: Path) -> tuple[int, ...]:
@@ -53,9 +56,7 @@ def open_video(path: Path) -> tuple[InputContainer, VideoStream]:
     "Open the local file `path` and find its first video stream. The caller closes the container."
     options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
     try:
-        container = av.open(
-            f"file:{path.absolute()}", container_options=options, metadata_errors="replace"
-        )
+        container = av.open(f"file:{path.absolute()}", container_options=options, **_ANY_TAGS)
     except PermissionError as error:
         raise DataError(f"{path} may not be read. Check its permissions.") from error
     except av.FFmpegError as error:

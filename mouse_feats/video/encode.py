@@ -84,11 +84,12 @@ def _encode(pictures: Iterator[NDArray[np.uint8]], draft: Path, rate: Fraction, 
     # With the prefix, FFmpeg cannot take a colon in the name for a protocol.
     with av.open(f"file:{draft}", "w", format="gif" if gif else "mp4", options=options) as file:
         stream: Any = file.add_stream("gif" if gif else "libx264", rate=rate)
-        stream.height, stream.width = first.shape[:2]
-        stream.pix_fmt = "pal8" if gif else "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width = first.shape[:2]
+        codec.pix_fmt = "pal8" if gif else "yuv420p"
         if not gif:
-            stream.options = {"crf": "18", "preset": "veryfast"}
-            stream.codec_context.colorspace = _BT601
+            codec.options = {"crf": "18", "preset": "veryfast"}
+            codec.colorspace = _BT601
         for number, pixels in enumerate(itertools.chain([first], pictures)):
             frame = _paletted(pixels) if gif else av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts, frame.time_base = number, 1 / rate
