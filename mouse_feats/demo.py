@@ -6,7 +6,6 @@
 __all__ = ['run_demo']
 
 # %% ../nbs/12_demo.ipynb #d37aaee2
-import shutil
 from pathlib import Path
 
 import torch
@@ -18,7 +17,16 @@ from .behavior.scores import Scores, score
 from .behavior.train import train
 from .core.devices import pick_device
 from .core.errors import DataError
-from .core.files import PathLike, atomic_file, read_json, sole_writer, write_json
+from mouse_feats.core.files import (
+    PathLike,
+    atomic_file,
+    draft_folder,
+    move_in,
+    read_json,
+    sole_writer,
+    write_json,
+    written_together,
+)
 from .data.dataset import load_dataset
 from .data.simulate import simulate_dataset
 from .review.clips import cut_clips
@@ -29,13 +37,27 @@ def _make_room(out: Path) -> None:
     stamp = out / "demo.json"
     if stamp.exists():
         read_json(stamp, "demo", 1)
-        for name in ("data", "run", "clips"):
-            shutil.rmtree(out / name, ignore_errors=True)
-    elif any(not path.name.startswith((".lock", ".demo.")) for path in out.iterdir()):
+    elif any(path.name != ".lock" for path in out.iterdir()):
         raise DataError(f"{out} holds other files. Give the demo a new or empty folder.")
     write_json(stamp, {}, "demo", 1)
 
+# %% ../nbs/12_demo.ipynb #dd16ca76
+def _perform(folder: Path, config: TrainConfig, device: torch.device, progress: bool) -> Scores:
+    videos = simulate_dataset(folder / "data", test_videos_per_lab=4)
+    run = train(videos, folder / "run", config, device=device, progress=progress)
+    unseen = load_dataset(folder / "data", "test")
+    for video in unseen[3::4]:
+        video.annotation_path.unlink()  # as in a real study, not every video has labels
+    bouts = predict(run, unseen, folder / "bouts.csv", device=device, progress=progress)
+    with atomic_file(folder / "ethogram.png") as draft:
+        plot_ethogram(unseen[0], bouts).savefig(draft, dpi=130)
+    surest = bouts.sort_values("confidence", ascending=False).drop_duplicates("action").head(3)
+    cut_clips(unseen, surest, folder / "clips", pad_seconds=0.5, progress=progress)
+    page = folder / "report.html"
+    report(unseen, folder / "bouts.csv", page, compare="condition", progress=progress)
+    return score(unseen, bouts)
 
+# %% ../nbs/12_demo.ipynb #6ea7916f
 def run_demo(
     out: PathLike = "demo",
     *,
@@ -54,16 +76,9 @@ def run_demo(
     device = pick_device(device)
     with sole_writer(out) as folder:
         _make_room(folder)
-        videos = simulate_dataset(folder / "data", test_videos_per_lab=4)
-        run = train(videos, folder / "run", config, device=device, progress=progress)
-        unseen = load_dataset(folder / "data", "test")
-        for video in unseen[3::4]:
-            video.annotation_path.unlink()  # as in a real study, not every video has labels
-        bouts = predict(run, unseen, folder / "bouts.csv", device=device, progress=progress)
-        with atomic_file(folder / "ethogram.png") as draft:
-            plot_ethogram(unseen[0], bouts).savefig(draft, dpi=130)
-        surest = bouts.sort_values("confidence", ascending=False).drop_duplicates("action").head(3)
-        cut_clips(unseen, surest, folder / "clips", pad_seconds=0.5, progress=progress)
-        page = folder / "report.html"
-        report(unseen, folder / "bouts.csv", page, compare="condition", progress=progress)
-        return score(unseen, bouts)
+        with draft_folder(folder) as draft:
+            scores = _perform(draft, config, device, progress)
+            with written_together():
+                for path in sorted(draft.iterdir(), key=lambda path: path.suffix == ".html"):
+                    move_in(path, folder / path.name)
+    return scores

@@ -24,18 +24,20 @@ import pandas as pd
 import pytest
 
 import mouse_feats as mf
+from mouse_feats import demo
 from mouse_feats.cli import main
+from mouse_feats.core.files import atomic_file, repair
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.video.encode import write_video
 
 resource = pytest.importorskip("resource", reason="needs POSIX")
-pytestmark = pytest.mark.slow
 
 
 @dataclass(frozen=True)
 class Case:
     """`command` is run with `new`, over nothing or over what it wrote with `old`. `reader` uses
-    the output, and must refuse whatever is neither the old one nor the new one."""
+    the output, and must refuse whatever is neither the old one nor the new one. Either is Python
+    if it has a bracket."""
 
     command: str
     old: str
@@ -56,9 +58,18 @@ CASES = {
         "../../new/pose --labels ../../new/labels --overwrite",
         "export out/x ../../none.csv --out read",
     ),
+    "simulate": Case(
+        "mf.simulate_dataset('out/x', videos_per_lab=1, test_videos_per_lab=1, seconds=1,",
+        "",
+        "render=[101])",
+        "check out/x",
+    ),
     "export": Case(f"export {DATA} --out out/x", "../../none.csv", f"{BOUTS} --overwrite"),
     "export-frames": Case(
-        f"export {DATA} --to frames --out out/x", "../../none.csv", f"{BOUTS} --overwrite"
+        f"export {DATA} --to frames --out out/x",
+        "../../none.csv",
+        f"{BOUTS} --overwrite",
+        "import ../../old/pose --fps 30 --labels out/x --out read",
     ),
     "check": Case("check --swaps-out out/x.csv", DATA, f"{DATA} --overwrite"),
     "train": Case(f"train {DATA} --config ../../train.toml --out out/x", *TRAINING, PREDICT),
@@ -71,16 +82,23 @@ CASES = {
         f"train {DATA} --config ../../train.toml --init out/x --out read",
     ),
     "predict": Case(
-        "predict --out out/x.csv", f"../../train/old/out/x {DATA}", f"../../train/new/out/x {DATA}"
+        "predict --out out/x.csv",
+        f"../../train/old/out/x {DATA}",
+        f"../../train/new/out/x {DATA}",
+        f"score {DATA} out/x.csv",
     ),
     "report": Case(f"report {DATA} --out out/x.html", "../../none.csv", BOUTS),
     "clips": Case(
-        f"clips {DATA} {BOUTS} --pad-seconds 0 --out out/x", "--count 1", "--count 2 --overwrite"
+        f"clips {DATA} {BOUTS} --pad-seconds 0 --out out/x",
+        "--count 3",
+        "--count 2 --choose random --seed 1 --overwrite",
+        "mf.read_clips('out/x')",
     ),
     "shard": Case(
         f"shard {DATA} --resize 32 --max-samples 2 --out out/x",
         "--every 20",
-        "--every 15 --overwrite",
+        "--every 30 --overwrite",
+        "mf.shard_loader('out/x', 1)",
     ),
     "similar-train": Case(
         f"similar train {DATA} --config ../../similar.toml --out out/x", *TRAINING, INDEX
@@ -104,10 +122,12 @@ CASES = {
         f"seek track ../../seek-train/new/out/x {FILM} --out out/x",
         "--frame 0",
         "--frame 3 --overwrite",
+        "mf.read_bouts('out/x/hidden.csv')",
     ),
 }
 LIKE_TRAIN = {"train-folds", "pretrain", "similar-train", "seek-train"}  # slow, and share its code
 SLOW = LIKE_TRAIN | {"predict", "report", "similar-index"}  # tried only with something to lose
+QUICK = {"export", "export-frames", "check"}
 CONFIGS = {
     "train": "steps = 2\nbatch_size = 2\nmodel = {width = 4, depth = 1, members = 1}\n"
     "features_config = {frames_in_window = 16, window_len_seconds = 1}",
@@ -151,6 +171,17 @@ def simulate(root):
         (root / age / "labels" / f"{name}.csv").write_text(labels)
 
 
+def perform(command):
+    if "(" not in command:
+        return main(command.split())
+    try:
+        eval(command)
+    except mf.DataError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
 def child(command, folder, fault, at, errors, gate):
     """Run `command` in `folder`, with stderr sent to `errors`. `at` says when `fault` strikes."""
     multiprocessing.set_start_method("fork", force=True)  # or a kill would leak semaphores
@@ -160,13 +191,17 @@ def child(command, folder, fault, at, errors, gate):
     counts, fsync = Counter(), os.fsync
 
     def watch(event, args):
-        if event in ("os.mkdir", "os.rename") and Path(args[0]).absolute().is_relative_to(out):
-            counts[event] += 1
-            if fault == "kill" and event == "os.rename" and counts[event] == at:
-                os.kill(os.getpid(), signal.SIGKILL)
-            if fault == "wait" and event == at and counts[event] == 1:
-                gate.send("waiting")
-                gate.recv()
+        if event not in ("os.mkdir", "os.rename", "os.remove"):
+            return
+        if not Path(args[0]).absolute().is_relative_to(out) or args[-1] != -1:
+            return  # elsewhere, or inside `rmtree`
+        counts[event] += 1
+        counts["change"] += event != "os.mkdir"
+        if fault == "kill" and counts["change"] == at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "wait" and event == at and counts[event] == 1:
+            gate.send("waiting")
+            gate.recv()
 
     def sync(file):
         counts["fsync"] += 1
@@ -180,7 +215,7 @@ def child(command, folder, fault, at, errors, gate):
         resource.setrlimit(resource.RLIMIT_FSIZE, (at, at))
     if fault == "read-only" and os.getuid() == 0:  # give up root's right to write anywhere
         ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
-    code = main(command.split())
+    code = perform(command)
     for thread in threading.enumerate():
         if type(thread).__module__.startswith("tensorboard"):
             thread.join(1)  # it may be about to print a traceback
@@ -219,15 +254,25 @@ def run(*args):
         return finish()
 
 
+NO_RESULT = r"(^|/)\.|events/|checkpoint|\.parts/|next_run/|UNFINISHED"
+
+
 def results(folder):
     """A digest of each file that a user would take for a result."""
     found = {}
     for path in (folder / "out").rglob("*"):
         name = path.relative_to(folder / "out").as_posix()
-        if path.is_file() and not re.search(r"(^|/)\.|events/|checkpoint|\.parts/", name):
+        if path.is_file() and not re.search(NO_RESULT, name):
             content = re.sub(rb"\d{4}-\d\d-\d\dT[\d:]+", b"", path.read_bytes())
             found[name] = hashlib.sha256(content).hexdigest()
     return found
+
+
+def counted(command, folder):
+    """How often `command` does each thing at which a fault can strike."""
+    with started(command, folder) as (gate, finish):
+        assert finish() == (0, [])
+        return gate.recv()
 
 
 class Lab:
@@ -244,9 +289,7 @@ class Lab:
             for needed in re.findall(r"\./([\w-]+)/(old|new)/out", command):
                 self.undisturbed(*needed)
             (folder / "out").mkdir(parents=True)
-            with started(command, folder) as (gate, finish):
-                assert finish() == (0, [])
-                self.counts[name, age] = gate.recv()
+            self.counts[name, age] = counted(command, folder)
         return folder
 
     def trial(self, name, over):
@@ -265,13 +308,18 @@ def lab(tmp_path_factory):
     return Lab(tmp_path_factory.mktemp("interruptions"))
 
 
-def trials(leave_out=()):
+def trials(leave_out=(), quick=()):
     return pytest.mark.parametrize(
         ("name", "over"),
         [
-            pytest.param(name, over, id=f"{name}-{'over' if over else 'fresh'}")
-            for name in CASES
-            for over in ([True] if name in SLOW else [False, True])
+            pytest.param(
+                name,
+                over,
+                id=f"{name}-{'over' if over else 'fresh'}",
+                marks=[] if name in quick else pytest.mark.slow,
+            )
+            for name, case in CASES.items()
+            for over in ([True] if name in SLOW else [False, True] if case.old else [False])
             if name not in leave_out
         ],
     )
@@ -314,35 +362,56 @@ def test_full_disk(lab, name, over):
     """With nothing to lose it is full from the start; else it fills as the last file is written."""
     folder, command = lab.trial(name, over)
     before = results(folder)
-    fault = ("quota", lab.counts[name, "new"]["fsync"]) if over else ("full", 16)
+    fault = ("quota", counted(*lab.trial(name, over)[::-1])["fsync"]) if over else ("full", 16)
     cause = os.strerror(errno.EDQUOT if over else errno.EFBIG)
     assert_refused(run(command, folder, *fault), cause)
     assert results(folder) == before
     assert not list(folder.rglob("*.partial*"))
 
 
-@trials(leave_out=LIKE_TRAIN)
-def test_killed_at_the_last_moment(lab, name, over):
-    folder, command = lab.trial(name, over)
-    before, after = results(folder), results(lab.undisturbed(name, "new"))
-    last = lab.counts[name, "new"]["os.rename"]
-    assert run(command, folder, "kill", last)[0] == -signal.SIGKILL
-    if (left := results(folder)) not in (before, after):
-        if CASES[name].reader:
-            assert len(run(CASES[name].reader, folder)[1]) == 1
-        else:  # each file is whole, and seek.json says that the set is not
-            odd = {k for k, digest in left.items() if digest not in (before.get(k), after.get(k))}
-            assert odd <= {"x/seek.json"}
+def checkpoints(folder):
+    paths = [path for path in folder.rglob("checkpoint.pth") if ".partial" not in str(path)]
+    return {path.read_bytes() for path in paths if "next_run" not in path.parts}
+
+
+def finish_after_a_kill(command, folder):
+    """Run `command` again, as a user would: training is resumed, and advice is taken."""
+    if "--config" in command:
+        command = f"{command.replace(' --overwrite', '')} --resume"
     code, lines = run(command, folder)
-    if code:
-        (line,) = lines
-        code, lines = run(f"{command} {re.search('--resume|--overwrite', line)[0]}", folder)
+    if code and "--overwrite" in lines[0]:
+        code, lines = run(f"{command} --overwrite", folder)
     assert code == 0, lines
-    assert results(folder) == after
-    assert not [path for path in folder.rglob("*partial*") if path.is_dir()]
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in LIKE_TRAIN])
+@trials(quick=QUICK)
+def test_killed_at_every_rename_and_deletion(lab, name, over):
+    folder, command = lab.trial(name, over)
+    before, earlier = results(folder), checkpoints(folder)
+    after = results(lab.undisturbed(name, "new"))
+    changes = counted(command, folder)["change"]
+    assert changes and results(folder) == after
+    for at in range(1, changes + 1):
+        folder, command = lab.trial(name, over)
+        assert run(command, folder, "kill", at)[0] == -signal.SIGKILL
+        left = results(folder)
+        assert left.items() <= before.items() or left.items() <= after.items(), "old beside new"
+        if not any(folder.rglob("UNFINISHED-*")):
+            assert left in (before, after)
+            assert checkpoints(folder) & earlier == (earlier if left == before else set())
+        elif left not in (before, after) and CASES[name].reader:
+            assert_refused(run(CASES[name].reader, folder), "is incomplete")
+        finish_after_a_kill(command, folder)
+        assert results(folder) == after
+        assert not [*folder.rglob("*.partial*"), *folder.rglob("UNFINISHED-*")]
+        assert not [*folder.rglob("next_run"), *checkpoints(folder) & earlier]
+        shutil.rmtree(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [k for k, case in CASES.items() if case.old and k not in LIKE_TRAIN]
+)
 def test_second_writer(lab, name):
     """It starts and ends while the first is about to rename its first file."""
     folder, command = lab.trial(name, over=True)
@@ -355,6 +424,7 @@ def test_second_writer(lab, name):
     assert results(folder) == results(lab.undisturbed(name, "new"))
 
 
+@pytest.mark.slow
 def test_an_import_keeps_the_videos_of_one_that_overtook_it(lab):
     folder, command = lab.trial("import", over=False)
     with started(f"{command} --overwrite", folder, "wait", "os.mkdir") as (gate, finish):
@@ -366,14 +436,39 @@ def test_an_import_keeps_the_videos_of_one_that_overtook_it(lab):
     assert pd.read_csv(folder / "out/x/train.csv")["video_name"].tolist() == ["c", "a", "b"]
 
 
-def test_demo(tmp_path):
-    """Only its start, since the rest is the commands above."""
+def small_demo(text):
+    """The demo with a stand-in for its steps, which are the commands above."""
+
+    def steps(folder, *_):
+        for name in ("data/train.csv", "run/run.json", "bouts.csv", "report.html"):
+            with atomic_file(folder / name) as draft:
+                draft.write_text(text)
+
+    demo._perform = steps
+    demo.run_demo("out/x")
+
+
+@pytest.mark.slow
+def test_a_demo_killed_at_every_rename_keeps_the_earlier_one(tmp_path):
+    old, new = (f"small_demo('{text}')" for text in ("old", "new"))
     (tmp_path / "out").mkdir()
+    counted(old, tmp_path)
+    before = results(tmp_path)
+    changes, after = counted(new, tmp_path)["change"], results(tmp_path)
+    for at in range(1, changes + 1):
+        counted(old, tmp_path)
+        assert not [*tmp_path.rglob("*.partial*"), *tmp_path.rglob("UNFINISHED-*")]
+        assert run(new, tmp_path, "kill", at)[0] == -signal.SIGKILL
+        left = results(tmp_path)
+        assert left.items() <= before.items() or left.items() <= after.items()
+        repair(tmp_path / "out/x")
+        assert results(tmp_path) == before
     command = "demo --out out/x"
+    assert run(command, tmp_path, "kill", 5)[0] == -signal.SIGKILL
+    assert_refused(run(command, tmp_path, "quota", 2), os.strerror(errno.EDQUOT))
     with read_only(tmp_path):
         assert_refused(run(command, tmp_path, "read-only"), "Permission denied")
-    assert run(command, tmp_path, "kill", 1)[0] == -signal.SIGKILL
-    assert_refused(run(command, tmp_path, "quota", 2), os.strerror(errno.EDQUOT))
     with started(command, tmp_path, "wait", "os.rename") as (gate, _):
         assert gate.recv() == "waiting"
         assert_refused(run(command, tmp_path), "Another process")
+    assert results(tmp_path) == before

@@ -125,7 +125,7 @@ def test_a_write_killed_at_any_rename_is_old_new_or_refused(tmp_path, monkeypatc
 def test_a_write_that_fails_at_any_rename_restores_the_earlier_shards(tmp_path, monkeypatch):
     write_shards(numbered(2), tmp_path, max_samples=1)
     before, replace = contents(tmp_path), Path.replace
-    for failing in range(11):  # three files drafted, three out, three in, and two folders
+    for failing in range(9):  # two shards drafted, the mark, three files out and three in
 
         def flaky(source, target, calls=itertools.count(-failing)):  # noqa: B008
             if next(calls) == 0:
@@ -136,6 +136,19 @@ def test_a_write_that_fails_at_any_rename_restores_the_earlier_shards(tmp_path, 
         with pytest.raises(DataError, match="in use"):
             write_shards(numbered(2, tag=1), tmp_path, max_samples=1, overwrite=True)
         assert contents(tmp_path) == before
+
+
+def test_shards_that_release_0_1_left_half_replaced(tmp_path):
+    shards = write_shards(numbered(2), tmp_path, max_samples=1)
+    before = contents(tmp_path)
+    for name in (".earlier-some", ".partial"):
+        (tmp_path / name).mkdir()
+    shards[0].replace(tmp_path / ".earlier-some" / shards[0].name)
+    with pytest.raises(DataError, match="has not finished"):
+        read_index(tmp_path)
+    write_shards(numbered(2), tmp_path, max_samples=1, overwrite=True)
+    assert contents(tmp_path) == before
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == []
 
 
 def test_indexes_that_are_absent_foreign_newer_or_damaged(tmp_path):

@@ -11,7 +11,6 @@ import io
 import json
 import operator
 import re
-import shutil
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -22,7 +21,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..core.errors import DataError
-from ..core.files import PathLike, atomic_file, read_json, sole_writer, write_json
+from mouse_feats.core.files import (
+    PathLike,
+    atomic_file,
+    check_whole,
+    delete,
+    draft_folder,
+    move_files,
+    read_json,
+    sole_writer,
+    write_json,
+    written_together,
+)
 
 # %% ../../nbs/06_batching/07_shard_writer.ipynb #9080c255
 def _array(value: Any) -> NDArray[Any]:
@@ -137,47 +147,23 @@ def _write_tars(
 
 # %% ../../nbs/06_batching/07_shard_writer.ipynb #dcc01769
 _INDEX, _VERSION = "index.json", 1
-_NEW, _LEAVING, _LEFT = ".partial", ".earlier-some", ".earlier-all"
+_ASIDE = ".earlier-*"  # where a killed writer of release 0.1.0 left shards
 
 
 def _own_files(folder: Path) -> list[Path]:
-    "What a writer makes in `folder`, with the index last."
+    "What a writer makes in `folder`."
     shards = (p for p in folder.glob("shard-*.tar") if re.fullmatch(r"shard-\d{6,}", p.stem))
-    return [*sorted(shards), *folder.glob(_INDEX)]
-
-
-def _move(source: Path, target: Path) -> None:
-    for path in _own_files(source):
-        path.replace(target / path.name)
-
-
-def _swap(out: Path) -> None:
-    (out / _LEAVING).mkdir()
-    _move(out, out / _LEAVING)
-    (out / _LEAVING).replace(out / _LEFT)
-    _move(out / _NEW, out)
-    (out / _LEFT).replace(out / _NEW / "replaced")  # this rename commits the write
-
-
-def _tidy(out: Path) -> None:
-    "Undo a swap that did not finish, and delete drafts. It can itself be cut short and run again."
-    if (out / _LEFT).exists():
-        for path in _own_files(out):
-            path.unlink()
-        (out / _LEFT).replace(out / _LEAVING)
-    if (out / _LEAVING).exists():
-        _move(out / _LEAVING, out)
-        (out / _LEAVING).rmdir()
-    shutil.rmtree(out / _NEW, ignore_errors=True)
+    return [*sorted(shards), *folder.glob(_INDEX), *folder.glob(_ASIDE)]
 
 
 def read_index(folder: PathLike) -> dict[str, int] | None:
     "The count of samples in each shard of `folder`, by file name; `None` without an index of ours."
     folder = Path(folder)
-    if (folder / _LEAVING).exists() or (folder / _LEFT).exists():
+    check_whole(folder / _INDEX)
+    if any(folder.glob(_ASIDE)):
         raise DataError(
-            f"A write to {folder} has not finished, so shards are missing. Wait for it, or run it "
-            "again, which first restores the earlier shards."
+            f"A write to {folder} has not finished, so shards are missing. Run it again with "
+            "--overwrite."
         )
     if not (path := folder / _INDEX).exists():
         return None
@@ -197,7 +183,7 @@ def read_metadata(folder: PathLike) -> dict[str, Any]:
         return {}
     return dict(read_json(Path(folder, _INDEX), "shards", _VERSION).get("metadata", {}))
 
-
+# %% ../../nbs/06_batching/07_shard_writer.ipynb #3c2f48a1
 def write_shards(
     samples: Iterable[Mapping[str, Any]],
     out: PathLike,
@@ -220,26 +206,18 @@ def write_shards(
         about = json.loads(_encode("json", dict(metadata or {})))
     except (TypeError, ValueError) as error:
         raise DataError(f"The metadata for {out} cannot be stored: {error}.") from error
-    with sole_writer(out) as folder:
-        try:
-            _tidy(folder)
-            if (found := _own_files(folder)) and not overwrite:
-                raise DataError(
-                    f"{folder} holds {found[0].name} already. Choose another folder, or pass "
-                    "--overwrite."
-                )
-            counts = _write_tars(_members(samples, folder), folder / _NEW, max_samples, max_bytes)
-            if not counts:
-                raise DataError(f"There are no samples to write to {folder}. Give at least one.")
-            write_json(
-                folder / _NEW / _INDEX, {"metadata": about, "shards": counts}, "shards", _VERSION
-            )
-            _swap(folder)
-        except OSError as error:
+    with sole_writer(out) as folder, draft_folder(folder) as draft:
+        if (found := _own_files(folder)) and not overwrite:
             raise DataError(
-                f"The shards for {folder} were not written ({error}). Put that right and try again."
-            ) from error
-        finally:
-            with contextlib.suppress(OSError):  # the next write tries again
-                _tidy(folder)
+                f"{folder} holds {found[0].name} already. Choose another folder, or pass "
+                "--overwrite."
+            )
+        counts = _write_tars(_members(samples, folder), draft, max_samples, max_bytes)
+        if not counts:
+            raise DataError(f"There are no samples to write to {folder}. Give at least one.")
+        with written_together():
+            for path in found:
+                delete(path)
+            move_files(draft, folder)
+            write_json(folder / _INDEX, {"metadata": about, "shards": counts}, "shards", _VERSION)
     return [folder / name for name in counts]

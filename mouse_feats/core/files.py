@@ -217,12 +217,11 @@ def _writing() -> Iterator[_Write]:
     if write := _current.get():
         yield write
         return
-    outside = _current.set(write := _Write())
+    write = _Write()
     try:
         yield write
         write.commit()
     finally:
-        _current.reset(outside)
         with contextlib.suppress(OSError):  # then the marks stay, and the next writer tries
             _undo(list(dict.fromkeys(path.parent for path in write.changes)), write.token)
             for folder, lock in write.locks.items():
@@ -247,8 +246,12 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
 @contextlib.contextmanager
 def written_together() -> Iterator[None]:
     "Make every `atomic_file`, `move_in` and `delete` in the outermost block a single change."
-    with _writing():
-        yield
+    with _writing() as write:
+        outside = _current.set(write)
+        try:
+            yield
+        finally:
+            _current.reset(outside)
 
 
 def move_in(source: Path, path: PathLike) -> None:

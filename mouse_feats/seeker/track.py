@@ -23,8 +23,16 @@ from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning
-from ..core.files import PathLike, draft_folder, read_json, sole_writer, write_json
+from mouse_feats.core.files import (
+    PathLike,
+    delete,
+    read_json,
+    sole_writer,
+    write_json,
+    written_together,
+)
 from ..data.bouts import BOUT_COLUMNS, write_bouts
+from ..data.clock import Clock
 from ..data.film import points_fit, some_points
 from ..data.tables import write_table
 from ..data.tracks import Tracks
@@ -83,7 +91,7 @@ def _frame_table(
 
 def _hidden_spells(table: pd.DataFrame, film: VideoReader, mouse: int) -> pd.DataFrame:
     changes = np.flatnonzero(np.diff(table["state"].cat.codes)) + 1
-    times, rows = np.append(film.times, film.duration).round(3), []
+    times, rows = Clock(film.fps, film.times).seconds(range(len(film) + 1)).round(3), []
     for start, stop in itertools.pairwise([0, *changes, len(table)]):
         if (state := table["state"].iloc[start]) != "visible":
             part = table.iloc[start:stop]
@@ -132,7 +140,8 @@ def _checked_tracks(given: Tracks | PathLike, animals: int | None, film: VideoRe
 
 def _refuse_taken(folder: Path, overwrite: bool) -> None:
     ours = (folder / "seek.json").exists()
-    if ours and (not read_json(folder / "seek.json", *_FORMAT).get("finished") or overwrite):
+    about = read_json(folder / "seek.json", *_FORMAT) if ours else {}
+    if ours and (overwrite or about.get("finished") is False):  # as a kill left release 0.1.0's
         return
     for name in _FILES:
         if (folder / name).exists():
@@ -204,20 +213,16 @@ def seek_animal(
                 )
                 warnings.warn(message, DataWarning, stacklevel=2)
         hidden = _hidden_spells(table, film, mouse or 1)
-        with draft_folder(folder) as draft:
-            write_table(table, draft / "track.csv")
-            write_bouts(hidden, draft / "hidden.csv")
-            if swaps is not None:
-                write_table(swaps, draft / "disagreements.csv")
+        with written_together():
+            about = {"video": film.path.name, "frame": int(frame), "width": query.width}
+            write_json(folder / "seek.json", about, *_FORMAT)
             pictures = _overlay(film, table, looked, spill, scale)
             shown = tqdm(pictures, "Drawing", len(film), leave=False, disable=not progress or None)
-            write_video(shown, draft / "overlay.mp4", film.fps)
-            about = {"video": film.path.name, "frame": int(frame), "width": query.width}
-            made = [*draft.iterdir()]
-            write_json(draft / "seek.json", about | {"finished": True}, *_FORMAT)
-            write_json(folder / "seek.json", about | {"finished": False}, *_FORMAT)
-            for name in _FILES:
-                (folder / name).unlink(missing_ok=True)
-            for path in [*made, draft / "seek.json"]:
-                path.replace(folder / path.name)
+            write_video(shown, folder / "overlay.mp4", film.fps)
+            write_bouts(hidden, folder / "hidden.csv")
+            write_table(table, folder / "track.csv")
+            if swaps is None:
+                delete(folder / "disagreements.csv")
+            else:
+                write_table(swaps, folder / "disagreements.csv")
     return Followed(table, hidden, swaps, query.width, mouse)

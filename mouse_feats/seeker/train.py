@@ -98,7 +98,7 @@ def train_seeker(
             data.batches,
             config,
             device=group.device,
-            out=out,
+            out=job.out,
             resume=resume,
             identity={
                 "the videos": ids,
@@ -108,5 +108,5 @@ def train_seeker(
             progress=progress,
         )
         content = {"config": config.model_dump(mode="json"), "videos": ids, "figures": figures}
-        on_rank_zero(lambda: write_run(out, *_FORMAT, content, seeker))
+        on_rank_zero(lambda: write_run(job.out, *_FORMAT, content, seeker))
     return seeker.eval()

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import DataError, listed
+from ..data.clock import Clock
 from ..data.dataset import Dataset
 from .config import SimilarityConfig
 from .sources import Encoder, Entry, Source, Stream, file_stamp, sample_times
@@ -80,12 +81,18 @@ class VideoSource(Source):
             ]
         else:
             named = [(None, path.stem, path) for path in videos]
-        self.entries = []
+        self.videos, self.entries = videos, []
         for video_id, name, path in named:
             with VideoReader(path) as reader:  # a dataset's seconds follow its table
                 fps = videos.video(video_id or 0).fps if isinstance(videos, Dataset) else reader.fps
                 facts = fps, len(reader), file_stamp(path, video_id), str(path.resolve())
             self.entries.append(Entry(video_id, name, *facts))
+
+    def clock(self, number: int) -> Clock:
+        if isinstance(self.videos, Dataset):
+            return self.videos[number].clock
+        with VideoReader(self.videos[number]) as film:
+            return Clock(film.fps, film.times)
 
     def learn(self, config: SimilarityConfig) -> dict[str, Any]:
         return {}

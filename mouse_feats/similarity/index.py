@@ -22,6 +22,7 @@ from tqdm import tqdm
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, sole_writer
+from ..data.clock import Clock
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
 from .run import SimilarityRun, open_source
@@ -76,6 +77,12 @@ def _arrays(paths: Sequence[Path]) -> Iterator[tuple[Any, Any]]:
             yield index.features, index.keys
 
 
+def _clocks(path: Path) -> dict[Any, Clock]:
+    with IndexFile(path) as index:
+        videos = index.streams.drop_duplicates("video_id")
+        return {row.video_id: index.clock(row) for row in videos.itertuples()}
+
+# %% ../../nbs/09_similarity/10_index.ipynb #f60a8069
 def index_similar(
     run: SimilarityRun | PathLike,
     videos: Dataset | Paths,
@@ -120,7 +127,7 @@ def index_similar(
     parts = Path(f"{out}.parts")
     with sole_writer(parts):
         (rows, regions), empty = existing(), []
-        paths = [out] if rows else []
+        paths, clocks = ([out], _clocks(out)) if rows else ([], {})
         new = _number(source.entries, rows, out)
         for k, entry in tqdm(new.items(), "Indexing", unit="video", disable=not progress):
             if not (path := parts / f"{header.model}-{entry.stamp}.h5").exists():
@@ -129,10 +136,11 @@ def index_similar(
                 if own := part.rows():
                     rows += [row | dataclasses.asdict(entry) for row in own]
                     regions, paths = part.features.shape[1], [*paths, path]
+                    clocks[entry.video_id] = source.clock(k)
                 else:
                     empty.append(entry.video_id)
         if new or overwrite:
-            write_index(out, header, run.model, rows, _arrays(paths), max(regions, 1))
+            write_index(out, header, run.model, rows, _arrays(paths), max(regions, 1), clocks)
         done = [parts / f"{header.model}-{entry.stamp}.h5" for entry in source.entries]
         for path in done:
             path.unlink(missing_ok=True)

@@ -25,6 +25,7 @@ from ..behavior.preparation import load_windows
 from ..behavior.run import Run
 from ..behavior.transfer import Start
 from ..core.files import PathLike
+from ..data.clock import Clock
 from ..data.dataset import Dataset
 from ..data.drawing import AGENT_COLOR, TARGET_COLOR, draw_skeleton, skeleton_edges
 from ..data.tracks import Tracks
@@ -164,6 +165,9 @@ class PoseSource(Source):
             )
             for video in videos
         ]
+
+    def clock(self, number: int) -> Clock:
+        return self.videos[number].clock
 
     def learn(self, config: SimilarityConfig) -> dict[str, Any]:
         settings = TrainConfig.resolve({"model": {"members": 1, "columns": []}})

@@ -25,7 +25,8 @@ _LONGEST = 120  # seconds: the model's cost grows with the square of a query's l
 
 @dataclass(frozen=True)
 class Query:
-    "Seconds `start` to `stop` of a stream, with their `features` [steps, R, D] and `keys` [3, D]."
+    """Part of a stream, with its `features` [steps, R, D] and `keys` [3, D]. `start` and `stop` are
+    frames over the frame rate, as the index counts time: seconds, if no frame was dropped."""
 
     stream: Any  # its row
     start: float
@@ -103,7 +104,7 @@ def read_query(
             f"{index.path} is not of pose, and knows no animals. Give no agent or target."
         )
     row, exchanged = _find_stream(streams, agent, target)
-    length = row.n_frames / row.fps
+    length = float((clock := index.clock(row)).seconds(row.n_frames))
     if not 0 <= start < end <= length + 0.5 / row.fps:
         raise DataError(
             f"The query from {start:g} to {end:g} s is not inside video {video}, which lasts "
@@ -111,6 +112,9 @@ def read_query(
         )
     if end - start > _LONGEST:
         raise DataError(f"The query lasts {end - start:g} s. Give one of at most {_LONGEST} s.")
+    asked = f"from {start:g} to {end:g} s"
+    if clock.times is not None:
+        start, end = (clock.frames([start, end]) / row.fps).tolist()
     count = min(max(round((end - start) * header.hz), 1), row.steps)
     middle = ((start + end) / 2 - header.offset) * header.hz
     first = min(max(round(middle - (count - 1) / 2), 0), row.steps - count)
@@ -118,9 +122,7 @@ def read_query(
         index.features[row.first + first : row.first + first + count]
     ).float()
     if not features.any():
-        raise DataError(
-            f"Video {video} has no features from {start:g} to {end:g} s. Give another time."
-        )
+        raise DataError(f"Video {video} has no features {asked}. Give another time.")
     block = min(max(round(middle / header.block), 0), row.blocks - 1)
     keys = torch.from_numpy(index.keys[row.first_key + block]).float()
     keys[0] = torch.nn.functional.normalize(features.sum((0, 1)), dim=0)

@@ -135,10 +135,11 @@ class SimilarityIndex(IndexFile):
             alike = query.features[:, :2].mean(0) @ clip[:, :2].float().mean(0).T
             who = who if alike.trace() >= alike.flip(0).trace() else who[::-1]
         names = Behavior(who[0], who[1], "similar").names
+        start_s, stop_s = self.clock(row).seconds([first, stop]).round(4).tolist()
         return {
             **dict(zip(BOUT_COLUMNS, (row.video_id, *names, first, stop), strict=True)),
-            "start_s": round(first / row.fps, 4),
-            "stop_s": round(stop / row.fps, 4),
+            "start_s": start_s,
+            "stop_s": stop_s,
             "confidence": round(min(max(score / 2 + 0.5, 0), 1), 4),
             "video_name": row["name"] or None,
             "video_path": row.path or None,

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import DataError
+from ..data.clock import Clock
 from .config import Kind, SimilarityConfig
 
 # %% ../../nbs/09_similarity/02_sources.ipynb #e720ed5b
@@ -67,6 +68,10 @@ class Source(ABC):
 
     kind: ClassVar[Kind]
     entries: list[Entry]
+
+    def clock(self, number: int) -> Clock:
+        "When the frames of `entries[number]` are shown."
+        return Clock(self.entries[number].fps)
 
     @abstractmethod
     def learn(self, config: SimilarityConfig) -> dict[str, Any]:

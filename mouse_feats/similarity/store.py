@@ -8,7 +8,7 @@ __all__ = ['POOLED_SECONDS', 'Header', 'pooled_keys', 'is_index', 'IndexFile', '
 # %% ../../nbs/09_similarity/06_store.ipynb #60bb5469
 import contextlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from torch import Tensor
 from ..core.config import Config
 from ..core.errors import DataError
 from ..core.files import PathLike, atomic_file, check_stamp
+from ..data.clock import Clock
 from .model import SimilarityModel
 from ..video.features import find_array
 
@@ -108,6 +109,13 @@ class IndexFile:
         names = self.model.state_dict()
         self.model.load_state_dict({n: torch.from_numpy(array(f"model/{n}")[:]) for n in names})
 
+    def clock(self, stream: Any) -> Clock:
+        "That of the video whose row of `streams` is `stream`."
+        name = f"times/{stream.video_id}"
+        if name not in self._file:
+            return Clock(stream.fps)
+        return Clock(stream.fps, find_array(self._file, name, f"{self.path}: '{name}'")[:])
+
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(_COLUMNS, row, strict=True)) for row in self.streams[_COLUMNS].to_numpy()]
 
@@ -128,8 +136,10 @@ def write_index(
     streams: Sequence[dict[str, Any]],
     arrays: Iterable[tuple[Any, Any]],
     regions: int,
+    clocks: Mapping[Any, Clock] | None = None,
 ) -> None:
-    "Atomically write `streams`, with features and keys from `arrays`, some streams at a time."
+    """Atomically write `streams`, with features and keys from `arrays`, some streams at a time, and
+    the timestamps of those `clocks`, by video id, that have any."""
     steps, dim = [row["steps"] for row in streams], len(model.focus)
     blocks = sum(-(-count // header.block) for count in steps)
     shapes = {"features": (sum(steps), regions, dim), "keys": (blocks, len(POOLED_SECONDS), dim)}
@@ -140,6 +150,9 @@ def write_index(
         file["about"] = np.frombuffer(about, np.uint8)
         for name, weights in model.state_dict().items():
             file[f"model/{name}"] = weights.cpu().numpy()
+        for video_id, clock in (clocks or {}).items():
+            if clock.times is not None:
+                file[f"times/{video_id}"] = clock.times
         targets = [file.create_dataset(name, shape, np.float16) for name, shape in shapes.items()]
         ends = [0, 0]
         for pair in arrays:

@@ -158,10 +158,10 @@ def train_similar(
             data.batches,
             config,
             device=group.device,
-            out=out,
+            out=job.out,
             resume=resume,
             identity={"the recordings": stamps, "what they taught": encoder.facts},
             progress=progress,
         )
-        on_rank_zero(lambda: run.eval().save(out))
+        on_rank_zero(lambda: run.eval().save(job.out))
     return run.eval()

@@ -7,7 +7,6 @@ __all__ = ['Job', 'open_job']
 
 # %% ../../nbs/03_training/15_job.ipynb #24402fcf
 import contextlib
-import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -17,53 +16,95 @@ from pathlib import Path
 import torch
 
 from ..core.errors import DataError, DataWarning
-from ..core.files import PathLike, sole_writer
+from mouse_feats.core.files import (
+    PathLike,
+    delete,
+    draft_folder,
+    move_in,
+    repair,
+    sole_writer,
+    written_together,
+)
 from .distributed import ProcessInfo, on_rank_zero, process_group
 from .loop import CHECKPOINT
+from .runs import NEXT_RUN, loop_folders
 
 # %% ../../nbs/03_training/15_job.ipynb #0535e4ca
-@dataclass(frozen=True)
+def _loop_files(folder: Path) -> list[Path]:
+    return [loop / name for loop in loop_folders(folder) for name in (CHECKPOINT, "events")]
+
+
+def _replace_run(out: Path) -> None:
+    "Put the finished run in `out / NEXT_RUN` in place of the one in `out`."
+    ours = shutil.ignore_patterns(CHECKPOINT, "events", ".*.partial")
+    with draft_folder(out) as draft, written_together():
+        for fold in set(loop_folders(out)) - {out}:
+            shutil.copytree(fold, draft / fold.name, symlinks=True, ignore=ours)
+            with contextlib.suppress(OSError):
+                (draft / fold.name).rmdir()
+            delete(fold)
+        for name in (CHECKPOINT, "events", "out_of_fold.csv", "out_of_fold.run.json", NEXT_RUN):
+            delete(out / name)
+        for path in (out / NEXT_RUN).glob("[!.]*"):
+            if path.is_dir():
+                shutil.copytree(path, draft / path.name, dirs_exist_ok=True)
+            else:
+                shutil.copy2(path, draft)
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "run.json"):
+            move_in(path, out / path.name)
+
+# %% ../../nbs/03_training/15_job.ipynb #058ef4e3
+@dataclass
 class Job:
-    "One process's part in training into `out`. `first` is the folder of the first loop."
+    "One process's part in training into `home`. Once claimed, all is to be written into `out`."
 
     group: ProcessInfo
+    home: Path
     out: Path
-    first: Path
+    folds: bool
     resume: bool
     overwrite: bool
     _stack: contextlib.ExitStack
 
-    def _loops(self) -> list[Path]:
-        folds = [p for p in self.out.glob("fold_*") if re.fullmatch(r"fold_\d+", p.name)]
-        return [folder for folder in (self.out, *folds) if (folder / CHECKPOINT).exists()]
+    def _continues(self, folder: Path) -> bool:
+        return self.resume and Path(folder, "fold_1" * self.folds, CHECKPOINT).exists()
 
-    def _continues(self) -> bool:
-        "Whether there is a loop to go on with. A folder that is taken is refused."
-        loops = self._loops()
-        if (continues := self.resume and self.first in loops) or self.overwrite:
-            return continues
-        if (self.out / "run.json").exists():
+    def _choose(self) -> Path:
+        "The folder to train in. One that is taken is refused."
+        repair(self.home)
+        out, finished = self.home / NEXT_RUN, (self.home / "run.json").exists()
+        if not out.is_dir():
+            if finished and self.overwrite and not self._continues(self.home):
+                return out
+            out = self.home
+        if self.overwrite or self._continues(out):
+            return out
+        if finished and out == self.home:
             way_out = "Choose another folder, or pass --overwrite"
-            raise DataError(f"{self.out} holds a finished run. {way_out}.")
-        if loops:
+            raise DataError(f"{self.home} holds a finished run. {way_out}.")
+        if loop_folders(out) or (finished and not self.resume):
             way_out = "Pass --resume with the same settings, or --overwrite"
-            raise DataError(f"{self.out} holds an interrupted run. {way_out}.")
-        return False
+            raise DataError(f"{self.home} holds an interrupted run. {way_out}.")
+        return out
 
     def claim(self) -> None:
-        "Lock the folder and, unless resuming, clear the checkpoints and logs of an earlier run."
+        "Lock the folder and, unless resuming, clear what an interrupted run left."
 
-        def take() -> None:
-            self._stack.enter_context(sole_writer(self.out))
-            for folder in [] if self._continues() else self._loops():
-                (folder / CHECKPOINT).unlink()
-                shutil.rmtree(folder / "events", ignore_errors=True)
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
+        def take() -> Path:
+            self._stack.enter_context(sole_writer(self.home))
+            repair(out := self._choose())
+            if not self._continues(out):
+                stale = set(loop_folders(out)) - {out}
+                for path in _loop_files(out) if out == self.home else [out]:
+                    delete(path)
+                for fold in stale:
+                    with contextlib.suppress(OSError):
+                        fold.rmdir()
+            return out
 
-        on_rank_zero(take)
+        self.out = on_rank_zero(take)
 
-
+# %% ../../nbs/03_training/15_job.ipynb #c0c02c2c
 @contextlib.contextmanager
 def open_job(
     out: PathLike,
@@ -86,6 +127,10 @@ def open_job(
         if group.rank:
             stack.enter_context(warnings.catch_warnings(action="ignore", category=DataWarning))
         stack.enter_context(torch.random.fork_rng([group.device] * (group.device.type == "cuda")))
-        job = Job(group, Path(out), Path(out, "fold_1" * folds), resume, overwrite, stack)
-        on_rank_zero(job._continues)
+        job = Job(group, Path(out), Path(out), folds, resume, overwrite, stack)
+        on_rank_zero(job._choose)
         yield job
+        if job.out != job.home:
+            on_rank_zero(
+                lambda: _replace_run(job.home) if (job.out / "run.json").exists() else None
+            )
