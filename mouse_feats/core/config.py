@@ -7,15 +7,35 @@ __all__ = ['Config']
 
 # %% ../../nbs/00_core/02_config.ipynb #22cabf19
 import copy
+import inspect
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from types import UnionType
+from typing import Any, Self, get_args
 
 import pydantic
 
 from .errors import DataError, suggest
 from .files import PathLike
+
+# %% ../../nbs/00_core/02_config.ipynb #4d9ae4f6
+def _changed(
+    kind: type[pydantic.BaseModel], old: Any, changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    "The settings of `old`, a config of this `kind` or a dict, with `changes` made at any depth."
+    settings, made = dict(old), dict(changes)
+    for name, field in kind.model_fields.items():
+        value, change = settings.get(name), changes.get(name)
+        unsaid = isinstance(old, pydantic.BaseModel) and name not in old.model_fields_set
+        if unsaid and value == field.get_default(call_default_factory=True):
+            settings.pop(name, None)  # so that it is still known to be a default
+        if isinstance(change, Mapping) and isinstance(value, pydantic.BaseModel | Mapping):
+            declared: Any = field.annotation
+            for part in get_args(declared) if isinstance(declared, UnionType) else [declared]:
+                if inspect.isclass(part) and issubclass(part, pydantic.BaseModel):
+                    made[name] = _changed(part, value, change)
+    return settings | made
 
 # %% ../../nbs/00_core/02_config.ipynb #a474d612
 class Config(pydantic.BaseModel):
@@ -69,8 +89,9 @@ class Config(pydantic.BaseModel):
     def resolve(
         cls, given: "Self | Mapping[str, Any] | PathLike | None", /, **changes: Any
     ) -> Self:
-        "A new config from another, a dict, a TOML file or the defaults, with `changes` made."
+        """A new config from another, a dict, a TOML file or the defaults, with `changes` made.
+        A dict changes only the settings that it names in a nested config, at any depth."""
         if given is not None and not isinstance(given, Config | Mapping):
             given = cls.from_toml(given)
         # Not model_dump, so that nested configs remember which of their settings were given.
-        return cls(**copy.deepcopy(dict(given or {}) | changes))
+        return cls(**copy.deepcopy(_changed(cls, dict(given or {}), changes)))
