@@ -271,6 +271,42 @@ def test_undecodable_samples_are_counted_and_ranks_stay_in_step(tmp_path, worker
         epoch(shard_loader(hopeless, 2, infinite=True, **options))
 
 
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.permutations([f"{n}.{end}" for n in range(5) for end in ("cls", "txt", "json")]),
+    st.booleans(),
+    st.integers(1, 2),
+)
+def test_files_packed_in_any_order_keep_their_sample(tmp_path_factory, names, zipped, world):
+    members = {name: name[0].encode() for name in names}
+    members |= {f"{n}.json": b'{"n": %d}' % n for n in range(5)}
+    path = write_tar(tmp_path_factory.mktemp("any") / "shard.tar", members)
+    if zipped:
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    for sample in read_shard(path):
+        assert {end: sample[end] for end in ("cls", "txt", "json")} == {
+            end: members[f"{sample['__key__']}.{end}"] for end in ("cls", "txt", "json")
+        }
+    loaders = [shard_loader(path, 3, rank=rank, world_size=world) for rank in range(world)]
+    batches = [batch for loader in loaders for batch in loader]
+    assert sorted(flat(batch["cls"].tolist() for batch in batches)) == list(range(5))
+    assert all(batch["__key__"] == [str(n) for n in batch["cls"].tolist()] for batch in batches)
+
+
+def test_a_key_that_comes_again(tmp_path):
+    def packed(*names):
+        with tarfile.open(tmp_path / "shard.tar", "w") as tar:
+            for name in names:
+                (tmp_path / name).write_text(name[0])
+                tar.add(tmp_path / name, name)
+        return shard_loader(tmp_path / "shard.tar", 8, shuffle=False)
+
+    both = ["0.cls", "0.txt", "1.cls", "1.txt"]
+    assert epoch(packed(*both, *both)) == [[0, 1, 0, 1]]  # two tars joined
+    with pytest.raises(DataError, match=r"0\.cls twice"):  # a label added again by `tar -u`
+        epoch(packed(*both, "0.cls"))
+
+
 def test_fields_decode_to_what_was_stored(tmp_path):
     rng = np.random.default_rng(0)
     image = rng.integers(0, 256, (10, 20, 3), np.uint8)

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .collation import collate
 from .decoders import SampleDecoder, UndecodableSample
-from .shard_reading import read_span
+from .shard_reading import Contents, read_span
 from ..core.errors import DataError, listed
 
 # %% ../../nbs/06_batching/10_shard_stream.ipynb #57b10eb3
@@ -53,7 +53,7 @@ _Batch = dict[str, Any]
 class ShardStream(IterableDataset[Any]):
     "What one worker does. Yields batches, and errors as values so that they arrive as worded."
 
-    counts: dict[Path, int]
+    counts: dict[Path, Contents]
     decoder: SampleDecoder
     transform: Callable[[_Batch], Any] | None
     batch_size: int
@@ -66,9 +66,12 @@ class ShardStream(IterableDataset[Any]):
     skip: bool
     position: torch.Tensor  # epoch, rank, world size
 
+    @property
+    def total(self) -> int:
+        return sum(contents.samples for contents in self.counts.values())
+
     def deal(self, rank: int, world: int) -> tuple[range, list[int]]:
-        total = sum(self.counts.values())
-        return _deal(total, self.batch_size, rank, world, self.partial, self.in_step)
+        return _deal(self.total, self.batch_size, rank, world, self.partial, self.in_step)
 
     def _read(self, span: range, *when: int) -> Iterator[dict[str, Any]]:
         shards: Any = iter(self.counts.items())
@@ -97,7 +100,7 @@ class ShardStream(IterableDataset[Any]):
                     damaged.append(str(error))
 
         def endless() -> Iterator[dict[str, Any]]:
-            total = sum(self.counts.values())
+            total = self.total
             span = stretch(total, rank * workers + worker, world * workers) or range(total)
             for lap in itertools.count():
                 served = 0
@@ -139,8 +142,9 @@ class ShardStream(IterableDataset[Any]):
         except DataError as error:
             keys = listed((f"{i}: {s['non']['__key__']}" for i, s in enumerate(samples)), 64)
             raise DataError(
-                f"{error} A field whose shape varies goes in `unstacked`, and one that only some "
-                f"samples have in `optional`. The batch's samples are {keys}."
+                f"{error} The files of a sample go together in one shard, with one path up to the "
+                "first dot of their names. A field whose shape varies goes in `unstacked`, and one "
+                f"that only some samples have in `optional`. The batch's samples are {keys}."
             ) from error
         if self.transform is not None and (batch := self.transform(batch)) is None:
             raise DataError("transform gave None. Return the batch.")

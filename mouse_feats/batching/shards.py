@@ -39,7 +39,7 @@ class _ShardBatches:
         )
         self.epoch = 0
         self.batch_size = stream.batch_size
-        self.num_samples = sum(stream.counts.values())
+        self.num_samples = stream.total
         self.skipped_shards = damaged
         self.skipped_samples: set[str] = set()
 
@@ -116,8 +116,8 @@ class _ShardBatches:
 # %% ../../nbs/06_batching/11_shards.ipynb #18b32ab9
 def _holds_any(shards: Iterable[Path], keys: Mapping[str, Any]) -> bool:
     "Whether a sample has one of `keys`. Only headers are read, up to the first that does."
-    samples = (sample for shard in shards for sample in read_shard(shard, lambda suffix: False))
-    return any(sample["__key__"] in keys for sample in samples)
+    headers = (read_shard(shard, lambda suffix: False, scattered=False) for shard in shards)
+    return any(sample["__key__"] in keys for samples in headers for sample in samples)
 
 
 def shard_loader(
@@ -185,7 +185,7 @@ def shard_loader(
     decoder = SampleDecoder(fields, optional, unstacked, rename, keypoints_file)
     shards = find_shards(path)
     counts, damaged = count_samples(shards, skip=on_error == "skip")
-    if not any(counts.values()):
+    if not any(contents.samples for contents in counts.values()):
         cause = damaged[0] if damaged else "A sample is files named KEY.jpg, KEY.json and so on."
         raise DataError(f"There are no samples to read in {listed(shards, 3)}. {cause}")
     if damaged:
