@@ -152,6 +152,20 @@ def test_the_device_follows_the_local_rank(monkeypatch):
         _own_device(None, "torchrun", 2)
 
 
+@pytest.mark.parametrize("seen", [{"CUDA_VISIBLE_DEVICES": "2"}, {"SLURM_LOCALID": "2"}])
+def test_a_task_of_submitit_takes_the_one_gpu_that_it_sees(monkeypatch, seen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    exported = dict(RANK="6", WORLD_SIZE="8", LOCAL_RANK="2", LOCAL_WORLD_SIZE="4")
+    for name, value in (exported | seen).items():
+        monkeypatch.setenv(name, value)
+    launcher, *place = find_place(os.environ)
+    assert (place, str(_own_device(None, launcher, 2))) == ([6, 8, 2], "cuda:0")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    with pytest.raises(DataError, match="Local rank 2 has no GPU"):
+        _own_device(None, launcher, 2)
+
+
 @pytest.mark.parametrize("scheme", ["tcp", "file"])
 def test_joining_twice_and_leaving_a_borrowed_group(monkeypatch, tmp_path, scheme):
     for name, value in dict(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0").items():

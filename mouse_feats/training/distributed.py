@@ -41,12 +41,18 @@ class ProcessInfo:
     launcher: Launcher
 
 
+def _has_own_gpu(env: Mapping[str, str], local: int) -> bool:
+    "submitit sets torchrun's variables in each task of `srun`, and shows it GPU `local` alone."
+    task = str(local) in (env.get("CUDA_VISIBLE_DEVICES"), env.get("SLURM_LOCALID"))
+    return task and "TORCHELASTIC_RUN_ID" not in env  # torchrun's processes share what they see
+
+
 def _own_device(asked: str | torch.device | None, launcher: Launcher, local: int) -> torch.device:
     cuda = asked is None or str(asked) == "cuda"
     if launcher in ("single", "other") or not (cuda and torch.cuda.is_available()):
         return pick_device(asked)
     count = torch.cuda.device_count()
-    if launcher == "slurm" and count == 1:
+    if count == 1 and (launcher == "slurm" or _has_own_gpu(os.environ, local)):
         return torch.device("cuda", 0)
     if local >= count:
         raise DataError(
