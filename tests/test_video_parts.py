@@ -305,8 +305,8 @@ def test_mp4_is_what_browsers_play_and_keeps_its_colours(tmp_path, size):
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
     with av.open(path) as file:
         stream = file.streams.video[0]
-        assert (stream.codec_context.name, stream.format.name) == ("h264", "yuv420p")
         codec = stream.codec_context
+        assert (codec.name, codec.format.name) == ("h264", "yuv420p")
         assert (codec.height, codec.width) == tuple(side + side % 2 for side in size)
         assert stream.average_rate == Fraction(2997, 100)
     assert_allclose(decoded(path)[:, -1, -1].astype(int), colours, atol=4)
