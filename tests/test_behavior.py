@@ -195,7 +195,7 @@ def test_held_out_videos_do_not_move_the_weights(study, tmp_path):
     torch.testing.assert_close(
         *(r.networks[0].state_dict() for r in (first, second)), atol=0, rtol=0
     )
-    assert first.learnt.fingerprints != second.learnt.fingerprints
+    assert first.learnt.identities[held] != second.learnt.identities[held]
 
 
 def test_bouts_know_their_tracks_were_trained_on_under_any_id(study, tmp_path):

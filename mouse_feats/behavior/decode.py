@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .labels import both_orders
 from .tuning import Rule
 from ..data.bouts import Behavior
+from ..data.spans import Span, covered
 
 # %% ../../nbs/04_behavior/11_decode.ipynb #1cfba674
 def smooth(values: NDArray[np.float32], sigma: float) -> NDArray[np.float32]:
@@ -63,21 +64,28 @@ def decode(
     undirected: Collection[str] = (),
     overlapping: _Overlaps = (),
     chunk: int = 2**14,
+    present: Mapping[Behavior, Sequence[Span]] | None = None,
 ) -> list[tuple[Behavior, int, int, float]]:
     """Bouts as behaviour, start, stop and mean probability.
 
     `probabilities` has a sample every `step` frames from frame 0, and is blended between them.
+    A behaviour has bouts only in the frames in which its animals are `present`, by default all.
     Frames are decided `chunk` at a time, which bounds memory and changes no result.
     """
-    behaviors = list(probabilities)
+    if not (behaviors := list(probabilities)):
+        return []
     conflicts = _conflicts(behaviors, undirected, overlapping)
     cuts = np.array([rules[behavior.action].threshold for behavior in behaviors])
     runs: list[list[tuple[int, int, float]]] = [[] for _ in behaviors]
     for first in range(0, n_frames, chunk):
-        at = np.arange(first, min(first + chunk, n_frames)) / step
+        frames = np.arange(first, min(first + chunk, n_frames))
+        at = frames / step
         near = slice(int(at[0]), int(at[-1]) + 2)
         pieces = [samples[near] for samples in probabilities.values()]
         blended = np.stack([np.interp(at, near.start + np.arange(len(p)), p) for p in pieces], 1)
+        if present is not None:
+            masks = {spans: covered(spans, frames) for spans in {(*present[b],) for b in behaviors}}
+            blended *= np.stack([masks[*present[b]] for b in behaviors], 1)
         for found, active, p in zip(
             runs, _winners(blended - cuts, conflicts).T, blended.T, strict=True
         ):

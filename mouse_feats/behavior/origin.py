@@ -6,9 +6,10 @@
 __all__ = ['provenance_of']
 
 # %% ../../nbs/04_behavior/16_origin.ipynb #7fdc3723
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from .run import Run
+from .run import Run, caveats
 from ..core.errors import DataError
 from ..data.provenance import Provenance, Searched
 
@@ -37,12 +38,16 @@ def _methods(run: Run) -> str:
     context = f", taking into account the {config.context_seconds:g} s on either side"
     tuned = f"Probabilities were calibrated{context * bool(config.context_seconds)}, and "
     tuned += "thresholds were set to maximise frame F1"
+    apart = ["No animal with an id was both trained on and held out."] * (not learnt.known_animals)
     if not (scores := run.scores):
         held = len(learnt.held_out_videos)
         where = f"{held} further video{'s' * (held != 1)}"
         if {*learnt.held_out_videos} & {*learnt.trained_videos}:
             where = "held-out stretches of the same video"
-        return " ".join([*said, f"{tuned}, on {where}."])
+        said += [f"{tuned}, on {where}.", *apart]
+        if untuned := [action for action in config.actions if action not in learnt.held_out_f1]:
+            said.append(f"Those had no {', '.join(untuned)}, which kept a default threshold.")
+        return " ".join(said + caveats(learnt))
     how = f", keeping together those of one {config.group_by}" * bool(config.group_by)
     how += f", stratified by {config.stratify_by}" * bool(config.stratify_by)
     low, high = scores.mean_f1_interval
@@ -53,12 +58,27 @@ def _methods(run: Run) -> str:
         "Labelled videos were classified only with networks and thresholds from the other folds, "
         f"which gave a mean frame F1 of {scores.mean_f1:.3f}{interval}.",
     ]
-    return " ".join(said)
+    return " ".join(said + apart + caveats(learnt))
 
 # %% ../../nbs/04_behavior/16_origin.ipynb #69cd29f4
-def provenance_of(run: Run, videos: Sequence[Searched] = ()) -> Provenance:
-    "The provenance of the bouts that `run` finds in `videos`."
+def provenance_of(
+    run: Run, videos: Sequence[Searched] = (), importing: Mapping[str, Any] | None = None
+) -> Provenance:
+    "The provenance of the bouts that `run` finds in `videos`, which were read with `importing`."
     if not run.config.actions:
         raise DataError("A pretrained run finds no bouts. Give the run that `predict` used.")
-    known = run.learnt.model_dump(include={"behaviors", "undirected", "counts"})
-    return Provenance(methods=_methods(run), thresholds=run.thresholds, videos=[*videos], **known)
+    learnt, unlearnt = run.learnt, run.unlearnt
+    counted = {row["video_id"] for row in learnt.counts}
+    return Provenance(
+        methods=_methods(run),
+        thresholds={
+            action: cut for action, cut in run.thresholds.items() if action not in unlearnt
+        },
+        unlearnt=unlearnt,
+        behaviors=[behavior for behavior in learnt.behaviors if behavior[2] not in unlearnt],
+        undirected=learnt.undirected,
+        counts=learnt.counts,
+        counted={k: identity for k, identity in learnt.identities.items() if k in counted},
+        importing=dict(importing or {}),
+        videos=[*videos],
+    )

@@ -7,10 +7,11 @@ __all__ = ['load_windows', 'listing_errors', 'load_labelled', 'data_identity']
 
 # %% ../../nbs/04_behavior/20_preparation.ipynb #115437b0
 import contextlib
+import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +20,15 @@ import torch
 from .config import TrainConfig
 from .inference import check_skeleton
 from .labels import VideoLabels, choose_actions, overruns, read_labels
+from .survey import surveyed
+from .version_1 import RUN_FORMAT
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..data.audit import refuse_errors
 from ..data.dataset import Dataset
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows
-from ..lookup.vocabularies import MOUSE_FIELDS, VIDEO_FIELDS
+from ..lookup.vocabularies import MOUSE_FIELDS, VIDEO_FIELDS, Vocabularies
 
 # %% ../../nbs/04_behavior/20_preparation.ipynb #54e9b617
 def _choose_bodyparts(videos: Dataset, wanted: Sequence[str]) -> list[str]:
@@ -71,9 +74,11 @@ def load_windows(
     "Read the tracks, and fill in the body parts of `config`."
     features = config.features_config
     features.bodyparts = _choose_bodyparts(videos, features.bodyparts)
-    lookup = FeaturesLookup(
-        videos, features, config.aug, device, cache=cache, progress=None if progress else False
-    )
+    used = {"lab_id", *(re.sub("^(agent|target)_", "", name) for name in config.model.columns)}
+    words = Vocabularies.learn(video.row for video in videos).to_dict()
+    known = Vocabularies({field: words[field] for field in used})
+    how: dict[str, Any] = {"cache": cache, "progress": None if progress else False}
+    lookup = FeaturesLookup(videos, features, config.aug, device, vocabularies=known, **how)
     windows = PairWindows(lookup, videos)
     shown = {p for bodies in windows.bodies.values() for p in bodies.parts(features.bodyparts)}
     if empty := [part for part in features.bodyparts if part not in shown]:
@@ -106,7 +111,7 @@ def load_labelled(
         # Only the audit can tell labels that are cut short from those of another recording.
         doubtful = (v for v in videos if overruns(v, v.bouts()) or v.fact("half_replaced"))
         refuse_errors(videos.subset(video.video_id for video in doubtful))
-        labels = read_labels(videos)
+        labels = read_labels(videos := surveyed(videos))
         videos = videos.subset(one.video.video_id for one in labels)
         windows = load_windows(videos, config, device, cache, progress)
     labels = _tracked(labels, windows, config.features_config.bodyparts)
@@ -117,10 +122,12 @@ def load_labelled(
     return [one for one in labels if one.bouts], windows
 
 # %% ../../nbs/04_behavior/20_preparation.ipynb #ef263d92
-def data_identity(labels: Sequence[VideoLabels], windows: PairWindows) -> dict[str, Any]:
-    "Checksums of all the data that training reads."
+def data_identity(
+    labels: Sequence[VideoLabels], windows: PairWindows, like: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    "Checksums of all the data that training reads, in the terms of `resumed_data` if `like` that."
     found: dict[str, Any] = {"the list of videos": [one.video.video_id for one in labels]}
-    known = windows.lookup.vocabularies
+    known = Vocabularies(like["the vocabularies"]) if like else windows.lookup.vocabularies
     for one in labels:
         video, marks = one.video, sorted((b, sorted(spans)) for b, spans in one.bouts.items())
         mice = windows.lookup.mice(video.video_id)
@@ -132,4 +139,4 @@ def data_identity(labels: Sequence[VideoLabels], windows: PairWindows) -> dict[s
             f"the labels of video {video.video_id}": zlib.crc32(repr((one.scored, marks)).encode()),
             f"the row of video {video.video_id}": zlib.crc32(repr(facts).encode()),
         }
-    return found | {"the vocabularies": known.to_dict()}
+    return found | {"the vocabularies": known.to_dict()} | ({} if like else {RUN_FORMAT: 2})

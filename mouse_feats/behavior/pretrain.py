@@ -20,6 +20,7 @@ from .network import BehaviorNetwork
 from .pipeline import LabelledWindows
 from .preparation import data_identity, listing_errors, load_windows
 from .run import Learnt, Run
+from .version_1 import resumed_data
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
 from ..data.bouts import UNKNOWN, Behavior
@@ -128,11 +129,11 @@ def pretrain(
             lambda _: mine,
             config,
             device=group.device,
-            out=out,
+            out=job.out,
             resume=resume,
-            identity=on_rank_zero(lambda: data_identity(labels, windows)),
+            identity=on_rank_zero(lambda: data_identity(labels, windows, resumed_data(job))),
             progress=progress,
         )
         run = Run(config, windows.lookup.vocabularies, [network], learnt)
-        on_rank_zero(lambda: run.save(out))
+        on_rank_zero(lambda: run.save(job.out))
     return run

@@ -10,29 +10,37 @@ import json
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 
 from .config import TrainConfig
-from .folds import Split, cross_folds, group_videos, hold_out
+from .facts import role_names
+from .folds import Split, divide, known_animals
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
 from .origin import provenance_of
 from .pipeline import BehaviorPipeline, LabelledWindows
-from .predict import predict
+from .predict import NAME_COLUMNS, predict
 from .preparation import data_identity, load_labelled
-from .run import Fold, Learnt, Run
+from .run import Fold, Learnt, Run, note_failures
 from .scores import score
-from .transfer import Start, part_prints
+from .transfer import Start
 from .tuning import Tally, Tuning
 from .validation import Validator
+from .version_1 import resumed_data
 from ..core.errors import DataWarning, listed
 from ..core.files import PathLike, written_together
 from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
-from ..data.provenance import bouts_checksum, read_provenance, write_provenance
+from ..data.identity import Identity, first_copies, same_recording
+from mouse_feats.data.provenance import (
+    Provenance,
+    attach_provenance,
+    bouts_checksum,
+    read_provenance,
+    write_provenance,
+)
 from ..lookup.pairs import PairWindows
 from ..training.distributed import on_rank_zero
 from ..training.job import Job, open_job
@@ -99,20 +107,19 @@ def _learnt(
 ) -> Learnt:
     actions, hz, parts = config.actions, config.features_config.hz, config.features_config.bodyparts
     tuning = Tuning.fit(pooled := Tally(tallies), actions, hz)
-    if untuned := [action for action in actions if not pooled.of(action)]:
+    untuned = [action for action in actions if not pooled.of(action)]
+    for action in untuned if config.folds > 1 else ():
+        tuning.pooled[action].unlearnt = "its bouts all lie in one fold, so its held-out F1 is 0"
+    if untuned and config.folds == 1:
         note = f"Too few videos to tune on have {listed(untuned)}, so a default threshold is used."
         warnings.warn(f"{note} Label more videos.", DataWarning, stacklevel=3)
 
     def ids(some: Sequence[VideoLabels]) -> list[int]:
         return [one.video.video_id for one in some]
 
-    def fingerprints(some: Sequence[VideoLabels]) -> list[str]:
-        return sorted({windows.bodies[video_id].fingerprint for video_id in ids(some)})
-
     folds = [
         Fold(
             videos=ids(held),
-            fingerprints=fingerprints(held),
             tuning=Tuning.fit(Tally([*tallies[:k], *tallies[k + 1 :]]), actions, hz),
         )
         for k, (_, held) in enumerate(splits if config.folds > 1 else [])
@@ -123,6 +130,7 @@ def _learnt(
     }
     skeletons = {tuple(windows.bodies[video_id].parts(parts)) for video_id in ids(fitted)}
     videos = [one.video for one in labels]
+    roles, casts = role_names(videos), dict.fromkeys(tuple(video.names) for video in videos)
     return Learnt(
         tuning=tuning,
         folds=folds,
@@ -132,48 +140,82 @@ def _learnt(
         overlapping=find_overlaps(labels),
         skeletons=[list(skeleton) for skeleton in sorted(skeletons)],
         import_settings=json.loads(statistics.mode(json.dumps(v.import_settings) for v in videos)),
-        casts=[list(names) for names in dict.fromkeys(tuple(v.names) for v in videos) if names],
+        casts=[[*names] for names in casts if names and {*map(str.casefold, names)} <= roles],
         trained_videos=ids(fitted),
         held_out_videos=ids(held),
+        known_animals=known_animals(labels, splits),
     )
 
 # %% ../../nbs/04_behavior/21_train.ipynb #976f020c
-_BULKY = {"behaviors_labeled", "body_parts_tracked", "import_settings", "scored_frames"}
-_BULKY |= {"undirected_actions", "video_path"}
+def _inherit(learnt: Learnt, start: Start, seen: Sequence[int]) -> None:
+    earlier = start.run.learnt
+    new = [identity for k, identity in learnt.identities.items() if k not in seen]
+    met = [*earlier.inherited, *earlier.identities.values()]
+    learnt.inherited = [old for old in met if not any(same_recording(old, own) for own in new)]
+    learnt.checksums = earlier.checksums
+    learnt.started_from = "train" if start.run.config.actions else "pretrain"
+    learnt.tuned_on_seen = not {*seen}.isdisjoint(learnt.held_out_videos)
+    if learnt.tuned_on_seen:
+        note = f"{start.name} was trained on every video that could be held out, so thresholds are "
+        warnings.warn(f"{note}tuned on such. Label new videos.", DataWarning, stacklevel=3)
+
+# %% ../../nbs/04_behavior/21_train.ipynb #33de6a2b
+def _out_of_fold(run: Run, videos: Dataset, job: Job, progress: bool) -> None:
+    "Score `run` on its own `videos`, and write their bouts."
+    learnt, failed = run.learnt, None
+    while failed != run.unlearnt:
+        failed = run.unlearnt
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # all said before
+            bouts = predict(run, videos, device=job.group.device, progress=progress)
+            bouts = bouts.drop(columns=NAME_COLUMNS, errors="ignore")
+            found = cast(Provenance, read_provenance(bouts))
+            for lab in learnt.tuning.labs:
+                found.unlearnt |= learnt.tuning.unlearnt(lab)
+            attach_provenance(bouts, found)
+            counts = score(videos, bouts, actions=run.config.actions).counts
+        learnt.counts = json.loads(counts.to_json(orient="records"))
+        note_failures(learnt)
+    nameless = [one.model_copy(update={"name": None}) for one in found.videos]
+    provenance = provenance_of(run, nameless, found.importing)
+    provenance.bouts_sha256 = bouts_checksum(bouts)
+    write_provenance(provenance, job.out / "out_of_fold.csv")
+    write_bouts(bouts, job.out / "out_of_fold.csv")
 
 
 def _finish(run: Run, videos: Dataset, job: Job, progress: bool) -> Learnt:
     "Score `run` out of fold, if it has folds, and write it."
-    kept = job.out / "out_of_fold.csv"
-    if run.learnt.folds:
-        videos = videos.subset(run.learnt.trained_videos)
-        with warnings.catch_warnings(action="ignore", category=DataWarning):  # all said before
-            bouts = predict(run, videos, device=job.group.device, progress=progress)
-            counts = score(videos, bouts, actions=run.config.actions).counts
-        run.learnt.counts = json.loads(counts.to_json(orient="records"))
-        run.learnt.facts = {
-            video.video_id: {
-                name: value
-                if isinstance(value, int | float) and abs(value) < np.inf
-                else str(value)
-                for name in video.row
-                if name not in _BULKY and (value := video.fact(name)) is not None
-            }
-            for video in videos
-        }
-        with written_together():
-            found = read_provenance(bouts)
-            provenance = provenance_of(run, found.videos if found else [])
-            provenance.counted = {video.video_id: video.identity for video in videos}
-            provenance.bouts_sha256 = bouts_checksum(bouts)
-            write_provenance(provenance, kept)
-            write_bouts(bouts, kept)
-            run.save(job.out)
-    else:
+    note_failures(run.learnt)
+    with written_together():
+        if run.learnt.folds:
+            _out_of_fold(run, videos.subset(run.learnt.trained_videos), job, progress)
         run.save(job.out)
+    if failed := [f"{action} ({why})" for action, why in run.unlearnt.items()]:
+        note = (
+            f"The model failed to learn these actions, which will get no bouts: {listed(failed)}."
+        )
+        warnings.warn(f"{note} Label more of them, or train for longer.", DataWarning, stacklevel=2)
     return run.learnt
 
+# %% ../../nbs/04_behavior/21_train.ipynb #a9169794
+def _splits(
+    labels: Sequence[VideoLabels],
+    config: TrainConfig,
+    identities: Mapping[int, Identity],
+    seen: Sequence[int],
+    old: Mapping[str, Any] | None,
+) -> list[Split]:
+    copies = first_copies([*identities.values()])
+    if not (old and any(copies) and old["the list of videos"] == [*identities]):
+        return divide(labels, config, copies, seen)
+    return [
+        (
+            [one for one in labels if one.video.video_id not in held],
+            [one for one in labels if one.video.video_id in held],
+        )
+        for held in old.get("the held-out videos", [])
+    ] or divide(labels, config, copies, seen)
 
+# %% ../../nbs/04_behavior/21_train.ipynb #1b4eb4ff
 def train(
     videos: Dataset | PathLike,
     out: PathLike,
@@ -203,21 +245,18 @@ def train(
         progress = progress and not job.group.rank
         dataset = open_split(videos, split, usual="train")
         labels, windows = load_labelled(dataset, config, job.group.device, cache, progress)
-        tracks = [windows.bodies[one.video.video_id].fingerprint for one in labels]
-        ids = [one.video.video_id for one in labels]
-        prints = {k: {t, *part_prints(windows.lookup, k)} for k, t in zip(ids, tracks, strict=True)}
+        used = [one.video for one in labels]
+        identities = on_rank_zero(lambda: {video.video_id: video.identity for video in used})
+        seen = on_rank_zero(lambda: start.seen(used, config, windows.lookup)) if start else []
         if start:
-            start.check(config, prints)
-        how_split = group_videos(labels, tracks, config.group_by), config.stratify_by
-        if config.folds > 1:
-            splits, measured = cross_folds(labels, config.actions, config.folds, *how_split), labels
-        else:
-            splits = [hold_out(labels, config.actions, config.held_out, *how_split)]
-            measured = splits[0][0]
+            start.check(config, seen)
+        old = on_rank_zero(lambda: resumed_data(job))
+        splits = _splits(labels, config, identities, seen, old)
+        measured = labels if config.folds > 1 else splits[0][0]
         proportions = windows.learn_proportions(one.video.video_id for one in measured)
 
         job.claim()
-        identity = on_rank_zero(lambda: data_identity(labels, windows)) | {
+        identity = on_rank_zero(lambda: data_identity(labels, windows, old)) | {
             "the held-out videos": [[one.video.video_id for one in held] for _, held in splits],
             "the run to start from": start and start.checksum,
         }
@@ -229,11 +268,9 @@ def train(
             strict=True,
         )
         learnt = _learnt(config, windows, labels, splits, tallies)
-        learnt.proportions = proportions
-        inherited = start.run.learnt.fingerprints if start else []
-        learnt.fingerprints = sorted({*inherited}.union(*prints.values()))
+        learnt.proportions, learnt.identities = proportions, identities
         if start:
-            learnt.started_from = "train" if start.run.config.actions else "pretrain"
+            _inherit(learnt, start, seen)
         parts = config, windows.lookup.vocabularies, list(networks)
         return Run(
             *parts, on_rank_zero(lambda: _finish(Run(*parts, learnt), dataset, job, progress))

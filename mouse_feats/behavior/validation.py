@@ -8,22 +8,24 @@ __all__ = ['Validator']
 # %% ../../nbs/04_behavior/19_validation.ipynb #cf55bd20
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
 from .config import TrainConfig
 from .decode import decode
-from .inference import behavior_evidence
-from .labels import Timeline, VideoLabels, find_overlaps
+from .inference import behavior_evidence, sample_frames
+from .labels import VideoLabels, find_overlaps
 from .network import BehaviorNetwork
+from .survey import together
 from .tuning import Tally, Tuning
 from ..core.devices import get_rank, get_world_size
-from ..data.bouts import BOUT_COLUMNS, Behavior
+from ..data.bouts import BOUT_COLUMNS, Behavior, frame_states
+from ..data.spans import common_spans
 from ..data.video import Video
 from ..lookup.pairs import PairWindows
 from ..training.board import log_settings
@@ -56,7 +58,9 @@ def _ethogram(one: VideoLabels, said: Sequence[tuple[Behavior, int, int]]) -> ND
 
     from mouse_feats.behavior.ethogram import plot_ethogram
 
-    video = one.video
+    # The picture stays in the run's folder, so it names neither the video nor its animals.
+    bare = {"simulated": one.video.fact("simulated")}
+    video = replace(one.video, row=bare, cnt_frames=one.video.n_frames)
     true = [(b, *span) for b in one.bouts if b == video.canonical(b) for span in one.bouts[b]]
     rows = {bout[0] for bout in (*true, *said)}
     height = 1.2 + 0.2 * len(rows) + 0.1 * len({behavior[:2] for behavior in rows})
@@ -90,28 +94,27 @@ class Validator:
         self._drawn = time.monotonic()
 
     def _count(self, one: VideoLabels) -> _Evidence:
-        video, actions = one.video, self.config.actions
-        timeline = Timeline([one], actions)
-        pairs = timeline.pairs[:, 1:].tolist()
-        asked = dict.fromkeys(map(video.canonical, one.bouts))
+        video = one.video
+        present = together(video, map(video.canonical, one.bouts))
         found = behavior_evidence(
-            [self.network], self.config, self.windows, video, asked, video.undirected
+            [self.network], self.config, self.windows, video, present, video.undirected, present
         )
         for behavior, seen in found.items():
-            times = torch.arange(seen.shape[1], dtype=torch.float64) * (video.fps / self.network.hz)
-            states = timeline.at(torch.tensor([pairs.index([*behavior[:2]])]), times[None])[
-                0
-            ].numpy()
-            action = behavior.action
-            self.tally.add(video.lab_id, action, seen, states[:, actions.index(action)])
+            frames = sample_frames(seen.shape[1], video.fps / self.network.hz)
+            counted = common_spans(one.scored, present[behavior])
+            states = frame_states(one.bouts[behavior], counted, frames)
+            self.tally.add(video.lab_id, behavior.action, seen, states)
         return found
 
     def _draw(self, one: VideoLabels, found: _Evidence, tuning: Tuning) -> NDArray[np.uint8]:
         video, rules = one.video, tuning.rules(one.video.lab_id)
-        curves = {b: rules[b.action].probabilities(seen) for b, seen in found.items()}
+        failed = tuning.unlearnt(video.lab_id)
+        curves = {
+            b: rules[b.action].probabilities(found[b]) for b in found if b.action not in failed
+        }
         step, frames = video.fps / self.network.hz, self.windows.lookup.n_frames(video.video_id)
         limits = video.undirected, find_overlaps([one])
-        bouts = decode(curves, step, frames, rules, *limits)
+        bouts = decode(curves, step, frames, rules, *limits, present=together(video, curves))
         return _ethogram(one, [bout[:3] for bout in bouts])
 
     def __call__(

@@ -9,7 +9,14 @@ __all__ = ['add_commands']
 from argparse import Namespace
 from pathlib import Path
 
-from .options import Commands, add_command, add_trainer, given, run_trainer
+from mouse_feats.cli.options import (
+    POSE_FLAGS,
+    Commands,
+    add_command,
+    add_trainer,
+    given,
+    run_trainer,
+)
 
 # %% ../../nbs/13_cli/02_behavior.ipynb #4c6626eb
 def _demo(args: Namespace) -> None:
@@ -42,7 +49,7 @@ def _predict(args: Namespace) -> None:
         args.run,
         args.dataset,
         args.out,
-        **given(args, "split kaggle all_pairs device fps facts animals"),
+        **given(args, f"split kaggle all_pairs device films lab {POSE_FLAGS}"),
     )
     print(f"Wrote {len(bouts):,} bout{'s' * (len(bouts) != 1)} to {args.out}.")
 
@@ -56,17 +63,24 @@ def add_commands(commands: Commands) -> None:
     add = add_trainer(commands, "train", _train, example, "actions init cache").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv")
     add("--folds", metavar="K", type=int, help="score every video out of fold, with K models")
-    add("--group-by", metavar="COLUMN", help="hold out together: a column such as cage, or animal")
+    add(
+        "--group-by",
+        metavar="COLUMN",
+        help="hold out together, as one animal's videos are: a cage, say",
+    )
     add("--stratify-by", metavar="COLUMN", help="give each fold its share of this column's values")
 
     example = "pretrain demo/data --out pretrained"
     add = add_trainer(commands, "pretrain", _pretrain, example, "cache").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv; labels are not read")
 
-    example, flags = "predict demo/run demo/data --out bouts.csv", "fps facts animals device"
+    example, flags = "predict demo/run demo/data --out bouts.csv", f"{POSE_FLAGS} device"
     add = add_command(commands, "predict", _predict, example, flags, split="test").add_argument
     add("run", metavar="RUN", help="the folder that train wrote")
     add("dataset", metavar="DATASET|POSE", nargs="+", help="a dataset, or pose files or folders")
     add("--out", metavar="BOUTS.csv", default="bouts.csv", help="the result (default: bouts.csv)")
+    text = "the pose files' videos, for their frame rate and timestamps"
+    add("--videos", dest="films", metavar="FILE", nargs="+", action="extend", help=text)
+    add("--lab", metavar="NAME", help="the pose files' lab, if the model knows several")
     add("--kaggle", action="store_true", help="write a MABe submission")
     add("--all-pairs", action="store_true", help="ask about every animal in every role")

@@ -7,23 +7,56 @@ __all__ = ['LONGEST_LOSS_SECONDS', 'presence']
 
 # %% ../../nbs/01_data/21_presence.ipynb #5dc9c60d
 import numpy as np
+from numpy.typing import NDArray
 
 from .clock import Clock
 from .spans import Span
 from .tracks import Tracks
 
 # %% ../../nbs/01_data/21_presence.ipynb #06827c45
-LONGEST_LOSS_SECONDS = 15
+_Spans = NDArray[np.int64]  # [spans, 2]
+
+
+def _bridged(spans: _Spans, clock: Clock, longest: float) -> _Spans:
+    "`spans`, joined across the gaps that last at most `longest` seconds."
+    edges = spans.ravel()
+    gaps = edges[1:-1].reshape(-1, 2)
+    kept = gaps[np.diff(clock.seconds(gaps))[:, 0] > longest]
+    return np.concatenate([edges[:1], kept.ravel(), edges[-1:]]).reshape(-1, 2)
+
+# %% ../../nbs/01_data/21_presence.ipynb #0cc50a87
+def _landmarks(tracks: Tracks, tracked: NDArray[np.bool_]) -> list[bool]:
+    "Which animals are landmarks, given where points are `tracked` [frames, mice, parts]."
+    ranges, parts = [], []
+    for k in range(len(tracks.mice)):
+        frames = np.flatnonzero(tracked[:, k].any(-1))
+        frames = frames[:: len(frames) // 500 + 1]
+        parts.append(tracked[frames, k].any(0).tolist())
+        points = tracks.xy[frames, k][:, parts[k]]
+        ranges.append(np.nanstd(points, 0).max(initial=0) if len(frames) else 0)
+    roamer = int(np.argmax(ranges))
+    return [
+        own < 0.05 * ranges[roamer] and shown != parts[roamer]
+        for own, shown in zip(ranges, parts, strict=True)
+    ]
+
+# %% ../../nbs/01_data/21_presence.ipynb #730ba889
+LONGEST_LOSS_SECONDS, _FLICKER_SECONDS, _STRAY_SECONDS = 15, 1, 0.5
 
 
 def presence(tracks: Tracks, clock: Clock) -> dict[int, list[Span]]:
-    "The frames in which each animal is present; none for one that has no point."
-    seen = ~np.isnan(tracks.xy[..., 0] + tracks.xy[..., 1]).all(-1)
-    found = {}
-    for mouse, own in zip(tracks.mice, seen.T, strict=True):
-        edges = np.flatnonzero(np.diff(own, prepend=False, append=False))
-        gaps = edges[1:-1].reshape(-1, 2)
-        absences = gaps[np.diff(clock.seconds(gaps))[:, 0] > LONGEST_LOSS_SECONDS]
-        kept = np.concatenate([edges[:1], absences.ravel(), edges[-1:]]).tolist()
-        found[mouse] = list(zip(kept[::2], kept[1::2], strict=True))
-    return found
+    "The frames in which each animal is present; none for one that is never sighted."
+    tracked = ~np.isnan(tracks.xy[..., 0] + tracks.xy[..., 1])
+    runs = [np.diff(own, prepend=False, append=False) for own in tracked.any(-1).T]
+    seen = [_bridged(np.flatnonzero(own).reshape(-1, 2), clock, _FLICKER_SECONDS) for own in runs]
+    lengths = [np.diff(clock.seconds(own))[:, 0] for own in seen]
+    # In a video of a few frames, or one tracked in few of them, no sighting is long.
+    least = min(_STRAY_SECONDS, max(own.max(initial=0) for own in lengths) / 2) - 1e-9
+    sightings = [own[seconds >= least] for own, seconds in zip(seen, lengths, strict=True)]
+    found = [_bridged(own, clock, LONGEST_LOSS_SECONDS) for own in sightings]
+    if any(len(own) != 1 for own in found):
+        for k in np.flatnonzero(_landmarks(tracks, tracked)):
+            marked_once = seen[k].tolist() == [[0, 1]]
+            whole = np.array([[0, len(tracked)]])
+            found[k] = whole if marked_once else _bridged(sightings[k], clock, np.inf)
+    return {m: [*map(tuple, own.tolist())] for m, own in zip(tracks.mice, found, strict=True)}

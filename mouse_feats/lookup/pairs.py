@@ -6,7 +6,6 @@
 __all__ = ['Bodies', 'PairWindows']
 
 # %% ../../nbs/02_lookup/13_pairs.ipynb #2e733995
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,24 +25,22 @@ class Bodies:
     lengths: Tensor
     spread: float  # how far points lie from the middle of them all
     seen: dict[int, Tensor]
-    fingerprint: str
 
     @classmethod
     def measure(cls, lookup: FeaturesLookup, video_id: int) -> "Bodies":
         every = -(-lookup.n_frames(video_id) // 2000)  # this many frames settle a median
-        seen, points, gaps, digest = {}, [], [], hashlib.sha256()
+        seen, points, gaps = {}, [], []
         for mouse in lookup.mice(video_id):
             xy, missing = lookup.track(video_id, mouse)
             seen[mouse] = (missing[..., 0] | missing[..., 1]).view(torch.uint8).amin(0).cpu() == 0
             points.append(xy[::every].cpu())
             gaps.append(missing[::every].cpu())
-            digest.update(points[-1].numpy()[~gaps[-1].numpy()].tobytes())
         xy = torch.cat(points).masked_fill(torch.cat(gaps).any(-1, keepdim=True), torch.nan)
         x, y = xy.permute(2, 1, 0).contiguous()
         i, j = torch.triu_indices(len(x), len(x), 1)
         lengths = torch.hypot(x[i] - x[j], y[i] - y[j]).nanmedian(1).values
         spread = float(torch.hypot(x - x.nanmean(), y - y.nanmean()).nanmedian())
-        return cls(lengths.where(lengths > 0, torch.nan), spread, seen, digest.hexdigest()[:24])
+        return cls(lengths.where(lengths > 0, torch.nan), spread, seen)
 
     def size(self, proportions: Tensor | float = 1.0) -> float:
         "The unit of length, in pixels, that best turns `lengths` into `proportions`."
