@@ -226,7 +226,7 @@ def test_slp_samples(shared):
 def test_only_pose_files_are_recognised(shared):
     paths = [*(shared / "data/formats").glob("*/*"), shared / "data/videos/clip.mp4"]
     for path in paths:
-        is_pose = path.parent.name in ("deeplabcut", "sleap", "jabs", "nwb")
+        is_pose = path.parent.name not in ("boris", "caltech", "videos")
         assert (pose_format(path) is not None) == is_pose, path
 
 
@@ -554,7 +554,7 @@ def test_fuzzed_tables(tmp_path, table, rounds):
     assert 0 < len(errors) < rounds
     for error in errors:  # each has a message of its own, not the last resort's
         assert str(path) in str(error)
-        assert "cannot be read as pose" not in str(error)
+        assert "damaged or unreadable" not in str(error)
 
 
 @pytest.mark.filterwarnings("error")

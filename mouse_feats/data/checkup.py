@@ -135,7 +135,10 @@ def _unsure(video: Video, tracks: Tracks) -> Iterator[Finding]:
 def _picture(video: Video, tracks: Tracks) -> Iterator[Finding]:
     from mouse_feats.data.film import points_fit, some_points, stated_size  # which loads PyAV
 
-    if (size := stated_size(video)) and not points_fit(points := some_points(tracks), size):
+    if not (size := stated_size(video)):
+        return
+    points = some_points(tracks) / np.array([_number(video, "pixel_aspect") or 1, 1], np.float32)
+    if not points_fit(points, size):
         (left, top), (right, bottom) = np.percentile(points, [1, 99], axis=0)
         problem = (
             f"Many points lie outside the picture of {size[0]} x {size[1]} pixels: x runs from "

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
-from ..data.tracks import Tracks, check_size
+from ..data.tracks import UNSURE, Tracks, check_size
 
 # %% ../../nbs/07_formats/01_detections.ipynb #ec7e4af1
 _Ints = NDArray[np.int64]
@@ -40,6 +40,9 @@ class Detections:
     open_ended: bool = False  # whether the file may stop before its film does
     pix_per_cm: float | None = None
     times: NDArray[np.float64] | None = None  # [frames], in seconds from the first
+    origin: tuple[float, float] = (0, 0)  # where the file's (0, 0) lies in the video's picture
+    placeholders: bool = True  # whether (0, 0) and (-1, -1) stand for a lost point
+    guesses: bool = True  # whether the tracker may write points for an animal that it cannot see
 
 
 class NoPoints(DataError):
@@ -59,8 +62,10 @@ def frame_numbers(values: NDArray[Any], source: object) -> _Ints:
     return values.astype(np.int64)
 
 # %% ../../nbs/07_formats/01_detections.ipynb #434b7678
-def _seen(found: Detections, source: object) -> Detections:
-    "Placeholders made NaN, in place, and rows with no point left out."
+def _without_placeholders(
+    found: Detections, source: object
+) -> tuple[Detections, NDArray[np.bool_]]:
+    "`found` in float32 with its lost points made NaN, in place; and which [rows, parts] those are."
     with np.errstate(over="ignore", invalid="ignore"):
         xy = found.xy.astype(np.float32, copy=False)
         sure = None if found.confidence is None else found.confidence.astype("f4", copy=False)
@@ -73,7 +78,7 @@ def _seen(found: Detections, source: object) -> Detections:
             )
     x, y = xy[..., 0], xy[..., 1]
     empty = np.isnan(x) | np.isnan(y)
-    lost = empty | ((x == y) & ((x == 0) | (x == -1)))
+    lost = empty | ((x == y) & ((x == 0) | (x == -1)) & found.placeholders)
     if sure is not None:
         lost |= sure == -1
         sure[lost] = np.nan
@@ -81,13 +86,38 @@ def _seen(found: Detections, source: object) -> Detections:
     notes = found.notes
     if count := np.count_nonzero(lost) - np.count_nonzero(empty):
         notes += (f"{count:,} points written as (0, 0) or -1 count as missing.",)
-    if not (kept := ~lost.all(1)).any():
-        raise NoPoints(f"{source} holds no points. Track the video again, or leave it out.")
-    frame, track = found.frame, found.track
-    if not kept.all():
-        frame, track, xy = frame[kept], track[kept], xy.compress(kept, 0)
-        sure = None if sure is None else sure.compress(kept, 0)
-    return replace(found, frame=frame, track=track, xy=xy, confidence=sure, notes=notes)
+    if any(found.origin):
+        xy += found.origin
+    return replace(found, xy=xy, confidence=sure, notes=notes), lost
+
+# %% ../../nbs/07_formats/01_detections.ipynb #c26cad68
+def _seen(found: Detections, source: object) -> Detections:
+    "`found`, without the rows in which the animal was not seen."
+    found, lost = _without_placeholders(found, source)
+    sure, notes = found.confidence, found.notes
+    # A confidence of 0 throughout was filled in by a converter that had none.
+    guessed = found.guesses and sure is not None and (sure > 0).any()
+    unseen = (lost | (sure < UNSURE) if guessed and sure is not None else lost).all(1)
+    if not unseen.any():
+        return found
+    hidden = np.count_nonzero(~lost[unseen].all(1))
+    if unseen.all():
+        what = f"point with a confidence of {UNSURE} or more" if hidden else "points"
+        raise NoPoints(f"{source} holds no {what}. Track the video again, or leave it out.")
+    if hidden:
+        notes += (
+            f"In {hidden:,} of {len(unseen):,} detections no point has a confidence of {UNSURE}, "
+            "so the animal counts as out of view.",
+        )
+    kept = ~unseen
+    return replace(
+        found,
+        frame=found.frame[kept],
+        track=found.track[kept],
+        xy=found.xy.compress(kept, 0),
+        confidence=None if sure is None else sure.compress(kept, 0),
+        notes=notes,
+    )
 
 # %% ../../nbs/07_formats/01_detections.ipynb #2f8eb690
 _BRIEF = 0.05  # of the frames in which any animal is seen

@@ -6,21 +6,19 @@
 __all__ = ['Pose', 'pose_format', 'read_pose']
 
 # %% ../../nbs/07_formats/07_pose.ipynb #b0e1bdf8
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import DataError
+from ..core.errors import DataError, listed
 from ..core.files import PathLike
 from ..data.tracks import Tracks
+from .catalog import FORMATS, find_format
+from .data_file import DataFile, blaming
 from .detections import assemble
-from .pose_hdf5 import hdf5_format, read_pose_hdf5
-from .pose_tables import read_pose_table, table_format
+from .shared_skeleton import split_animals
 
 # %% ../../nbs/07_formats/07_pose.ipynb #51fd0354
 @dataclass(frozen=True, eq=False)
@@ -37,34 +35,14 @@ class Pose:
     pix_per_cm: float | None = None  # the scale at which the file's lengths became pixels
     times: NDArray[np.float64] | None = None  # [frames], in seconds from 0, if the file has them
 
-
-@contextlib.contextmanager
-def _blame(path: Path) -> Iterator[None]:
-    "HDF5, Arrow and sleap-io meet a damaged file with errors of every type; name the file."
-    try:
-        yield
-    except DataError:
-        raise
-    except Exception as error:
-        cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        raise DataError(
-            f"{path} cannot be read as pose ({cause}). Copy or export it again."
-        ) from error
-
-
-def _format(path: Path) -> str | None:
-    if not path.is_file():
-        raise DataError(f"{path} is not a file. Check the path.")
-    with _blame(path):
-        return hdf5_format(path) if h5py.is_hdf5(path) else table_format(path)
-
-
+# %% ../../nbs/07_formats/07_pose.ipynb #98d34249
 def pose_format(path: PathLike) -> str | None:
     "The name of the pose format that the file is in, or None; only its start is read."
     try:
-        return _format(Path(path))
+        found = find_format(DataFile(Path(path)))
     except DataError:
         return None
+    return found.name if found and found.read_pose else None
 
 
 def read_pose(path: PathLike, *, animals: int | None = None) -> Pose:
@@ -72,13 +50,17 @@ def read_pose(path: PathLike, *, animals: int | None = None) -> Pose:
     path = Path(path)
     if animals is not None and animals < 1:
         raise DataError(f"The number of animals must be at least 1, not {animals}.")
-    if (kind := _format(path)) is None:
+    kind = find_format(file := DataFile(path))
+    if kind is None or kind.read_pose is None:
+        known = listed((one.name for one in FORMATS if one.read_pose and one.usable), len(FORMATS))
         raise DataError(
-            f"{path} is not a pose file of DeepLabCut, Lightning Pose, SLEAP, JABS or NWB. From "
-            "other tools, save a table with the columns frame, mouse_id, bodypart, x, y."
+            f"{path} is not a pose file{f': it holds labels ({kind.name})' if kind else ''}. The "
+            f"formats are {known}. From other tools, save a table with the columns frame, "
+            "mouse_id, bodypart, x, y."
         )
-    with _blame(path):
-        found = read_pose_hdf5(path) if h5py.is_hdf5(path) else read_pose_table(path)
+    with blaming(path):
+        found = kind.read_pose(file)
+    found = found if animals == 1 else split_animals(found)
     tracks, names, notes = assemble(found, path, animals)
     facts = found.open_ended, found.pix_per_cm, found.times
-    return Pose(tracks, names, kind, found.fps, found.video, notes, *facts)
+    return Pose(tracks, names, kind.name, found.fps, found.video, notes, *facts)

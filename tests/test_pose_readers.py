@@ -1,0 +1,420 @@
+"""What trackers really write: shared skeletons, slots, crops, NWB's variety, SimBA, EthoVision."""
+
+import csv
+import pickle
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mouse_feats.core.errors import DataError
+from mouse_feats.data.clock import Clock
+from mouse_feats.formats.catalog import DATA_SUFFIXES, FORMATS, format_table
+from mouse_feats.formats.detections import NoPoints
+from mouse_feats.formats.labels import label_format, read_observations
+from mouse_feats.formats.pose import pose_format, read_pose
+from mouse_feats.formats.shared_skeleton import find_animals
+
+# Two simulated mice, 200 px apart, which walk 1 px a frame: [frames, mice, parts, (x, y, p)].
+WALK = np.zeros((40, 2, 2, 3))
+WALK[..., 0] = 10 + np.arange(40)[:, None, None] + [[0, 30], [200, 230]]
+WALK[..., 1:] = 50, 0.75
+PARTS = ("nose", "tailbase")
+
+
+def save(path, rows, encoding="utf-8", **how):
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **how).writerows(rows)
+    return path
+
+
+def dlc(path, values, *levels, scorer="DLC"):
+    names = ["scorer", *["individuals", "bodyparts"][-len(levels) :], "coords"]
+    columns = pd.MultiIndex.from_product([[scorer], *levels, ["x", "y", "likelihood"]], names=names)
+    pd.DataFrame(values.reshape(len(values), -1), columns=columns).to_csv(path)
+    return path
+
+
+def spans(observation, fps=25):
+    bouts = observation.in_frames(Clock(fps))
+    return bouts[["action", "start_frame", "stop_frame"]].to_numpy().tolist()
+
+
+def test_the_table_lists_each_format_once():
+    table = format_table()
+    assert len(table) == len(FORMATS)
+    assert table["note"].str.endswith(".").all()
+    assert {".csv", ".h5", ".slp", ".nwb", ".boris.gz", ".parquet"} <= set(DATA_SUFFIXES)
+
+
+def test_a_file_of_the_other_kind_is_named(tmp_path):
+    labels = save(tmp_path / "a.csv", [["action", "start_s", "stop_s"], ["rear", 1, 2]])
+    with pytest.raises(DataError, match=r"not a pose file: it holds labels \(bouts\)"):
+        read_pose(labels)
+    with pytest.raises(DataError, match=r"it holds pose \(DeepLabCut CSV\)"):
+        read_observations(dlc(tmp_path / "b.csv", WALK[:, 0], PARTS))
+
+
+def test_a_table_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    path = dlc(tmp_path / "a.csv", WALK[:, 0], PARTS)
+    monkeypatch.setattr("mouse_feats.formats.pose_tables.MAX_LABEL_BYTES", 100)
+    monkeypatch.delattr("pyarrow.csv.read_csv")
+    with pytest.raises(DataError, match=f"{path.stat().st_size:,} bytes, and the limit .* is 100"):
+        read_pose(path)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["frame", "bodypart", "x", "y", "z"], [0, "nose", 1, 2, 3]],
+        [["frame_idx", "instance.score", "nose.x", "nose.y", "nose.z"], [0, 1, 1, 2, 3]],
+        [["", "nose_x", "nose_y", "nose_p", "nose_z"], [0, 1, 2, 1, 3]],
+        [["bodyparts", *["nose"] * 3], ["coords", "x", "y", "x_var_z"], [0, 1, 2, 3]],
+    ],
+)
+def test_dropped_columns_are_named(tmp_path, rows):
+    pose = read_pose(save(tmp_path / "a.csv", rows))
+    assert pose.tracks.xy.tolist() == [[[[1, 2]]]]
+    assert pose.notes == (f"These columns were left out: {rows[-2][-1]}.",)
+
+
+def test_real_files_of_anipose_and_lightning_pose(shared):
+    with pytest.raises(DataError, match="3-D points from Anipose"):
+        read_pose(shared / "data/formats/anipose/mouse_paw.csv")
+    path = shared / "data/formats/lightning_pose/mirror_mouse.csv"
+    pose, wanted = read_pose(path), np.loadtxt(path, delimiter=",", skiprows=3)[:, 1:]
+    assert (pose.format, pose.names, pose.notes) == ("Lightning Pose CSV", ("mouse1",), ())
+    assert_allclose(pose.tracks.xy[:, 0], wanted.reshape(-1, 8, 3)[..., :2], rtol=2e-7)
+
+
+# Several animals in one skeleton
+
+
+@pytest.mark.parametrize(
+    ("spelling", "tags"),
+    [
+        ("{part}_{tag}", "12"),
+        ("{part}{tag}", "12"),
+        ("{part} {tag}", "AB"),
+        ("{tag}_{part}", ["resident", "intruder"]),
+        ("{tag}.{part}", ["Animal_1", "Animal_2"]),
+        ("{part}_{tag}", ["mouse_1", "mouse_2"]),
+        ("{tag}{part}", ["m1", "m2"]),
+        ("{tag}_{part}_{k}", ["Simon", "JJ"]),
+    ],
+)
+def test_two_mice_in_one_skeleton(tmp_path, spelling, tags):
+    parts = [spelling.format(part=p, tag=t, k=k) for k, t in enumerate(tags, 1) for p in PARTS]
+    pose = read_pose(path := dlc(tmp_path / "a.csv", WALK, parts))
+    assert pose.names == tuple(f"mouse{tag}" if tag.isdigit() else tag for tag in tags)
+    assert pose.tracks.bodyparts == PARTS
+    assert_array_equal(pose.tracks.xy, WALK[..., :2])
+    assert read_pose(path, animals=1).tracks.bodyparts == tuple(parts)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "nose spine_1 spine_2 tail_1 tail_2 body_1 body_2",
+        "left_ear right_ear nose_left nose_right",
+        "nose_cam1 neck_cam1 nose_cam2 neck_cam2",
+        "top_nose top_tail side_nose side_tail",
+        "head_center head_left body_center body_left",
+        "head_1 head_2 tail_base tail_tip",
+    ],
+)
+def test_one_animal_is_not_split(parts):
+    assert find_animals(parts.split()) == {}
+
+
+def test_landmarks_belong_to_no_animal():
+    parts = ["nose_1", "nose_2", "implant_2", *(f"corner_{k}" for k in range(1, 5))]
+    assert find_animals(parts) == {"1": {"nose": 0}, "2": {"nose": 1, "implant": 2}}
+
+
+# DeepLabCut
+
+
+@pytest.mark.parametrize("likelihood", [0, 0.002, 0.01, 0.09])
+def test_a_hidden_animal_is_missing_and_a_covered_part_is_not(tmp_path, likelihood):
+    values = WALK[:, 0].copy()
+    values[10:20, :, 2] = values[30, 0, 2] = likelihood
+    tracks = read_pose(dlc(tmp_path / "a.csv", values, PARTS)).tracks
+    assert np.flatnonzero(np.isnan(tracks.xy).any((1, 2, 3))).tolist() == [*range(10, 20)]
+    assert tracks.confidence[30, 0].tolist() == pytest.approx([likelihood, 0.75])
+
+
+def test_an_empty_cage_has_no_points_but_an_absent_confidence_hides_nothing(tmp_path):
+    with pytest.raises(NoPoints, match="no point with a confidence of 0.1"):
+        read_pose(dlc(tmp_path / "a.csv", WALK[:, 0] * [1, 1, 0.01], PARTS))
+    with pytest.raises(NoPoints, match="holds no points"):
+        read_pose(dlc(tmp_path / "a.csv", WALK[:, 0] * np.nan, PARTS))
+    pose = read_pose(dlc(tmp_path / "a.csv", WALK[:, 0] * [1, 1, 0], PARTS))
+    assert_array_equal(pose.tracks.xy[:, 0], WALK[:, 0, :, :2])
+
+
+@pytest.mark.parametrize(("scorer", "slots"), [("superanimal_topviewmouse", 2), ("DLC", 5)])
+def test_untracked_slots_are_joined_by_position(tmp_path, scorer, slots):
+    values, rng = np.full((40, slots, 2, 3), -1.0), np.random.default_rng(0)
+    values[:, :2] = [rng.permutation(frame) for frame in WALK]
+    path = dlc(
+        tmp_path / "a.csv", values, [f"animal{k}" for k in range(slots)], PARTS, scorer=scorer
+    )
+    with pytest.raises(DataError, match="--animals 2"):
+        read_pose(path)
+    xy = read_pose(path, animals=2).tracks.xy
+    assert_array_equal(xy[:, np.argsort(xy[0, :, 0, 0])], WALK[..., :2])
+
+
+@pytest.mark.parametrize("ending", ["", "_filtered", "_el", "_bx_filtered", "_sk"])
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_cropping_is_undone_and_stitched_files_may_end_early(tmp_path, ending, protocol):
+    class Hostile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    facts = {"config": Hostile(), "cropping": True, "cropping_parameters": [700, 1250, 30, 900]}
+    (tmp_path / "aDLC_5_meta.pickle").write_bytes(pickle.dumps({"data": facts}, protocol))
+    values = WALK[:, 0].copy()
+    values[3] = 0
+    pose = read_pose(dlc(tmp_path / f"aDLC_5{ending}.csv", values, PARTS))
+    values[3] = np.nan
+    assert_array_equal(pose.tracks.xy[:, 0], values[..., :2] + [700, 30])
+    assert pose.open_ended == (ending not in ("", "_filtered"))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "stored", [b"", b"text", pickle.dumps({"cropping_parameters": np.ones(4)})]
+)
+def test_a_crop_that_cannot_be_read_is_reported(tmp_path, stored):
+    (tmp_path / "a_meta.pickle").write_bytes(stored)
+    pose = read_pose(dlc(tmp_path / "a.csv", WALK[:, 0], PARTS))
+    assert_array_equal(pose.tracks.xy[:, 0], WALK[:, 0, :, :2])
+    assert "a_meta.pickle" in pose.notes[0]
+
+
+def test_jabs_floor_and_scale(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["poseest/points"] = np.ones((1, 12, 2)) * 5
+        file["poseest/confidence"] = [[0.1, 0.3, 0.31, *[1] * 9]]
+        file["poseest"].attrs["cm_per_pixel"] = 0.08
+    pose = read_pose(tmp_path / "a.h5")
+    assert np.isnan(pose.tracks.xy[0, 0, :3, 0]).tolist() == [True, True, False]
+    assert pose.pix_per_cm == 12.5
+
+
+# SLEAP
+
+
+@pytest.mark.parametrize("layout", ["sleap", "points", "instances", "frames"])
+def test_every_csv_layout_of_sleap_io(tmp_path, layout):
+    sio = pytest.importorskip("sleap_io")
+    skeleton, tracks = sio.Skeleton(list(PARTS)), [sio.Track("A"), sio.Track("B")]
+    film, frames, wanted = sio.Video("a.mp4", open_backend=False), [], WALK[..., :2].copy()
+    wanted[5, 0] = np.nan
+    for k, frame in enumerate(WALK):
+        instances = [
+            sio.PredictedInstance.from_numpy(one[:, :2], skeleton, one[:, 2], track=track)
+            for one, track in zip(frame, tracks, strict=True)
+        ]
+        frames.append(sio.LabeledFrame(film, k, instances[k == 5 :][:: -1 if k % 2 else 1]))
+    sio.save_csv(sio.Labels(frames), tmp_path / "a.csv", format=layout)
+    pose = read_pose(tmp_path / "a.csv")
+    assert (pose.names, pose.notes, pose.open_ended) == (("A", "B"), (), True)
+    assert_array_equal(pose.tracks.xy, wanted)
+
+
+# NWB
+
+
+def nwb(path, groups, tracker=None, film_start=None):
+    "`groups` maps group/series to its times, and its x is its place among them."
+    with h5py.File(path, "w") as file:
+        for name, times in groups.items():
+            series = file.create_group(f"processing/behavior/{name}")
+            series.attrs["neurodata_type"] = "PoseEstimationSeries"
+            series.parent.attrs["neurodata_type"] = "PoseEstimation"
+            series["timestamps"] = times
+            series["data"] = np.c_[1.0 + np.arange(len(times)), np.full(len(times), 9)]
+        if tracker:
+            series.parent["source_software"] = tracker
+        if film_start is not None:
+            file["acquisition/film/starting_time"] = film_start
+            file["acquisition/film"].attrs["neurodata_type"] = "ImageSeries"
+    return path
+
+
+@given(
+    start=st.floats(0.5, 1e4),
+    absent=st.sets(st.integers(1, 38), max_size=3),
+    tracker=st.sampled_from(["DeepLabCut", None]),
+)
+def test_nwb_time_is_the_films(tmp_path_factory, start, absent, tracker):
+    times = np.delete(np.arange(40), list(absent)) / 30
+    path = nwb(tmp_path_factory.mktemp("nwb") / "a.nwb", {"a/nose": start + times}, tracker)
+    pose = read_pose(path)
+    seen = ~np.isnan(pose.tracks.xy[:, 0, 0, 0])
+    assert len(seen) == (len(times) if tracker else 40)
+    assert_allclose(pose.times[seen], times, atol=1e-6)
+    assert pose.fps == pytest.approx(30, abs=1e-4)
+
+
+@pytest.mark.parametrize(("film_start", "first"), [(None, 375), (12.0, 15)])
+def test_nwb_from_sleap_begins_at_its_first_animal(tmp_path, film_start, first):
+    times = {"track=a/nose": 12.5 + np.arange(5) / 30}
+    pose = read_pose(nwb(tmp_path / "a.nwb", times, film_start=film_start))
+    assert pose.tracks.xy[first:, 0, 0, 0].tolist() == [1, 2, 3, 4, 5]
+    assert_allclose(pose.times, np.arange(first + 5) / 30, atol=1e-4)
+
+
+def test_nwb_objects_are_not_animals_but_a_brief_animal_is(tmp_path):
+    times = np.arange(40) / 30
+    groups = {"a/nose": times, "b/nose": times[:1], "lixit/tip": [0.0], "boli/boli_0": times[::20]}
+    pose = read_pose(nwb(tmp_path / "a.nwb", groups))
+    assert (pose.names, pose.tracks.bodyparts) == (("a", "b"), ("nose",))
+    assert pose.notes == (
+        "These are objects of the arena, not animals, and were left out: boli, lixit.",
+    )
+
+
+def test_nwb_parts_are_named_by_the_linked_skeleton(tmp_path):
+    names = [f"PoseEstimationDeepLabCut/PoseEstimationSeries{p}" for p in ("Leftear", "Snout")]
+    path = nwb(tmp_path / "a.nwb", dict.fromkeys(names, np.arange(3) / 30))
+    assert read_pose(path).tracks.bodyparts == ("Leftear", "Snout")
+    with h5py.File(path, "a") as file:
+        file["skeletons/one/nodes"] = ["snout", "left ear"]
+        file["processing/behavior/PoseEstimationDeepLabCut/one"] = h5py.SoftLink("/skeletons/one")
+    pose = read_pose(path)
+    assert (pose.names, pose.tracks.bodyparts) == (("mouse1",), ("snout", "left ear"))
+
+
+# SimBA
+
+ATTACK = (np.arange(40) // 10 == 1).astype(int)
+
+
+def simba(**more):
+    names = [f"{p}_{k}_{c}" for k in (1, 2) for p in PARTS for c in "xyp"]
+    table = pd.DataFrame(WALK.reshape(40, -1), columns=names)
+    return table.assign(near_wall=1 - ATTACK, Distance=np.arange(40) / 2, **more)
+
+
+@pytest.mark.parametrize("form", ["csv", "no index", "german", "parquet"])
+def test_simba_features_of_0_and_1_are_no_actions(tmp_path, form):
+    features = ["Low_prob_detections_0.75", "Nest Animal_1 in zone", "Nest Animal_1 facing"]
+    table, path = simba(**dict.fromkeys(features, ATTACK), Attack=ATTACK, Rear=0), tmp_path / "a"
+    if form == "parquet":
+        table.to_parquet(path)
+    else:
+        how = {"sep": ";", "decimal": ",", "encoding": "utf-16"} if form == "german" else {}
+        table.to_csv(path, index=form != "no index", **how)
+    assert pose_format(path) == label_format(path) == "SimBA"
+    assert_array_equal(read_pose(path).tracks.xy, WALK[..., :2])
+    (labels,) = read_observations(path)
+    assert (labels.actions, spans(labels)) == (("Attack", "Rear"), [["Attack", 10, 20]])
+    assert [note.split()[0] for note in labels.notes] == ["near_wall"]
+
+
+@pytest.mark.parametrize(
+    "more", [{"Attack_prediction": ATTACK}, {"Probability_Attack": 0.4, "Attack": ATTACK}]
+)
+def test_simba_predictions_come_with_a_note(tmp_path, more):
+    simba(**more).to_csv(path := tmp_path / "a.csv")
+    (labels,) = read_observations(path)
+    assert spans(labels) == [["Attack", 10, 20]]
+    assert "predictions of a classifier" in labels.notes[0]
+
+
+def test_simba_labels_keep_the_frames_of_their_pose(tmp_path):
+    simba(Attack=ATTACK, Attack_prediction=1)[1:].to_csv(path := tmp_path / "a.csv")
+    (labels,) = read_observations(path)
+    assert spans(labels) == [["Attack", 10, 20]]
+    assert labels.scored_frames(Clock(25), 40) == [(1, 40)]
+    simba().to_csv(path)
+    assert (pose_format(path), label_format(path)) == ("SimBA", None)
+
+
+def test_simba_sample(shared):
+    table = pd.read_csv(path := shared / "data/formats/simba/video_25.csv")
+    pose, (labels,) = read_pose(path), read_observations(path)
+    assert (pose.names, pose.tracks.bodyparts[2]) == (("mouse1", "mouse2"), "Nose")
+    wanted = table.iloc[:, 1:49].to_numpy().reshape(101, 2, 8, 3)
+    assert_allclose(pose.tracks.xy, wanted[..., :2], rtol=2e-7)
+    assert [f"{action}_prediction" for action in labels.actions] == list(table)[-11:]
+    assert spans(labels) == [["sniff", 0, 101]]
+
+
+# EthoVision
+
+
+def ethovision(unit="cm"):
+    above = [["Number of header lines:", 6], ["Subject name", "Müller 1"]]
+    above += [
+        ["Start time", "3/15/2021 1:00:02.500 PM"],
+        ["Video start time", "3/15/2021 12:59:59"],
+    ]
+    flags = ["In zone(Wall / center-point)", "In zone 2", "Mobility state(Immobile)", "Result 1"]
+    scored = ["Movement(Mutually exclusive 2)", "Groom"]
+    names = ["Trial time", "Recording time", "X center", "Y center", "Areachange", *scored, *flags]
+    rows = [
+        [2 + k / 25, k / 25, k / 2, -k, 0, ATTACK[k], int(k > 29), 1, 0, 1, 1] for k in range(40)
+    ]
+    rows[3][2:4] = "--"
+    return [*above, names, ["s", "s", unit, unit, "cm²", *[""] * 6], *rows]
+
+
+@pytest.mark.parametrize("form", ["txt", "german", "csv", "xlsx"])
+@pytest.mark.parametrize(("unit", "cm"), [("cm", 1), ("mm", 0.1)])
+def test_ethovision_exports(tmp_path, form, unit, cm):
+    rows, path = ethovision(unit), tmp_path / "a"
+    if form == "xlsx":
+        book = pytest.importorskip("openpyxl").Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    elif form == "german":
+        save(
+            path, [[str(c).replace(".", ",") for c in row] for row in rows], "cp1252", delimiter=";"
+        )
+    elif form == "txt":
+        save(
+            path,
+            rows,
+            "utf-16",
+            delimiter=";",
+            quoting=csv.QUOTE_NONNUMERIC,
+            lineterminator=";\r\n",
+        )
+    else:
+        save(path, rows)
+    pose, (labels,) = read_pose(path), read_observations(path)
+    wanted = np.arange(40)[:, None] * [0.5, 1] * cm
+    wanted[3] = np.nan
+    assert_allclose(pose.tracks.xy[:, 0, 0] / pose.pix_per_cm, wanted, rtol=1e-6)
+    assert (pose.names, pose.fps) == (("Müller 1",), 25)
+    assert_allclose(pose.times, np.arange(40) / 25, atol=1e-9)
+    assert "5.5 s into the video" in pose.notes[0]
+    assert labels.actions == ("Movement", "Groom")
+    assert spans(labels) == [["Movement", 10, 20], ["Groom", 30, 40]]
+
+
+def test_ethovision_sample(shared):
+    pytest.importorskip("openpyxl")
+    path = shared / "data/formats/ethovision/raw_export.xlsx"
+    table = pd.read_excel(path, header=34, skiprows=[35], na_values="-")
+    pose, (labels,) = read_pose(path), read_observations(path)
+    assert pose.tracks.bodyparts == ("center", "nose", "tail_base")
+    wanted = table.iloc[:, 2:8].to_numpy().reshape(-1, 3, 2) * [1, -1] * pose.pix_per_cm
+    assert_allclose(pose.tracks.xy[:, 0], wanted, rtol=1e-6)
+    assert pose.fps == pytest.approx(29.97 / 2, abs=1e-3)
+    assert labels.actions == tuple(name.partition("(")[0] for name in list(table)[16:24])
+    for clock in (Clock(pose.fps), Clock(pose.fps, pose.times)):
+        flags = np.zeros((len(table), 8), int)
+        for bout in labels.in_frames(clock).itertuples():
+            flags[bout.start_frame : bout.stop_frame, labels.actions.index(bout.action)] = 1
+        assert_array_equal(flags, table.iloc[:, 16:24])
