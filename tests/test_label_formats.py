@@ -35,9 +35,9 @@ SAMPLES = {
 FACTS = "Observation id,Observation type,Source,Time offset (s),Media duration (s)"
 SOURCE = "day 1,Media file(s),player #1:C:/films/a.mp4,10.5,60.000,25.000"
 TABULAR = f"""{FACTS},FPS,Subject,Behavior,Modifier #1,Modifier #2,Behavior type,Time,Image index
-{SOURCE},mâle,chase,fast,pup,START,11.500,25
+{SOURCE},mâle,chase,None,pup,START,11.500,25
 {SOURCE},pup,squeak,,,POINT,11.900,35
-{SOURCE},mâle,chase,fast,pup,STOP,12.500,50
+{SOURCE},mâle,chase,None,pup,STOP,12.500,50
 """
 AGGREGATED = f"""{FACTS},FPS (frame/s),Subject,Behavior,Modifier #1,Behavior type,Start (s),Stop (s)
 {SOURCE},mâle,chase,pup,STATE,11.500,12.500
@@ -229,7 +229,7 @@ def test_current_export_of_queued_videos_is_split(tmp_path):
     assert bouts_of(second) == [["mâle", "pup", "chase", 0, 20], ["pup", None, "squeak", 5, 6]]
 
 
-def test_project_offset_interval_and_targets(tmp_path):
+def test_project_offset_interval_and_modifiers(tmp_path):
     events = [[6, "a", "chase", "b"], [7, "a", "chase", "c"], [8, "a", "chase", "b"]]
     events += [[9, "a", "chase", "c"], [9, "", "bite", "hard|b,c"]]
     facts = {"time offset": 5, "observation time interval": [0.5, 10]}
@@ -237,8 +237,7 @@ def test_project_offset_interval_and_targets(tmp_path):
     assert bouts_of(seen, 10) == [
         ["a", "b", "chase", 10, 30],
         ["a", "c", "chase", 20, 40],
-        [None, "b", "bite", 40, 41],
-        [None, "c", "bite", 40, 41],
+        [None, "hard|b,c", "bite", 40, 41],
     ]
     assert seen.scored_frames(Clock(10), 500) == [(5, 100)]
 

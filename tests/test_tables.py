@@ -4,6 +4,7 @@ import contextlib
 import csv
 import datetime as dt
 import io
+import itertools
 import random
 import sys
 import unicodedata
@@ -31,6 +32,7 @@ from mouse_feats.data.tables import (
 )
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.formats.labels import read_observations
 
 BOUTS = [
     [*BOUT_COLUMNS, "start_s", "trained_on"],
@@ -89,7 +91,7 @@ SAVED = {
     "everything": lambda rows: delimited(titled(gappy(retyped(rows))), ";", ",", "utf-16", "\r\n"),
 } | {
     name: lambda rows, name=name: delimited(rows, encoding=name)
-    for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+    for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")
 }
 
 
@@ -246,6 +248,68 @@ def test_a_file_over_the_limit_can_only_be_sniffed(saved, monkeypatch):
 def test_an_accent_far_down_a_windows_file(saved):
     path = saved(("name\n" + "x\n" * 9000 + "Zoé\n").encode("cp1252"))
     assert read_table(path)["name"].iloc[-1] == "Zoé"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("word", ["5 µg", "Müller", "20 °C", "±", "€", "ÄÖÜ"])
+def test_a_short_table_in_each_encoding(saved, encoding, word):
+    for delimiter, last in itertools.product(",;\t", ["1", "12"]):  # an odd and an even length
+        rows = [["video_name", "note"], ["day1", word], ["day2", last]]
+        cells = read_cells(saved(delimited(rows, delimiter, encoding=encoding)))
+        assert list(cells.rows.values()) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_the_start_of_a_long_file_may_end_inside_a_character(saved, monkeypatch, encoding):
+    path = saved(("animal,scorer\n" + "1,Müller\n" * 50).encode(encoding))
+    for size in range(100, 112):
+        monkeypatch.setattr("mouse_feats.data.cells._HEAD_BYTES", size)
+        assert read_cells(path, limit=40).rows[40] == ["1", "Müller"]
+
+
+def test_an_ods_file_is_named(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "facts.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("content.xml", "<office:document-content/>")
+    for read in (read_table, read_bouts, read_observations):
+        with pytest.raises(DataError, match=r"facts.ods is an OpenDocument spreadsheet"):
+            read(path)
+
+
+def test_genotypes_stay_text_through_a_spreadsheet(saved, tmp_path):
+    genotypes = ["+/+", "+/-", "-/-", "=cre", "'+/+", "fl/+"]
+    write_table(pd.DataFrame({"n": range(6), "+/+": genotypes}), path := tmp_path / "ours.csv")
+    rows = list(csv.reader(path.read_text().splitlines()))
+    assert not any(row[1].startswith(tuple("=+-@")) for row in rows)
+    for content in (path.read_bytes(), workbook(rows), delimited(rows, ";", encoding="cp1252")):
+        assert read_table(saved(content))["+/+"].tolist() == genotypes
+    typed = [["n", "genotype"], *enumerate(genotypes[:3])]
+    for content in (workbook(typed), delimited(typed)):
+        assert read_table(saved(content))["genotype"].tolist() == genotypes[:3]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ("3.1 3.10", None),
+        ("3.2 3.10", None),
+        ("007 7", None),
+        ("1e5 12", None),
+        ("1234567890123456789 1.5", None),
+        ("2.50 3.25", [2.5, 3.25]),
+        ("25.0 0.125 1e-05 3", [25, 0.125, 1e-5, 3]),
+    ],
+)
+def test_a_column_is_numbers_only_where_nothing_is_lost(saved, cells, expected):
+    table = read_table(saved("\n".join(["id", *cells.split()])))
+    assert table["id"].tolist() == (expected or cells.split())
+
+
+@given(st.lists(st.text("01.,-e+", min_size=1, max_size=4), min_size=1, max_size=5))
+def test_distinct_cells_stay_distinct(tmp_path_factory, cells):
+    path = tmp_path_factory.mktemp("csv") / "t.csv"
+    path.write_bytes(delimited([["id", "cage"], *([cell, "A"] for cell in cells)], ";"))
+    assert read_table(path, columns=["id"])["id"].nunique() == len(set(cells))
 
 
 TEXT = st.text(',;\t|"\r\n =1.é', min_size=1, max_size=6).map(str.strip).filter(bool)

@@ -12,6 +12,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from ..core.errors import DataError, DataWarning, listed
@@ -20,8 +21,9 @@ from ..data.clock import Clock
 from ..data.spans import Span, merge_spans
 from ..data.tracks import MAX_FRAMES
 from ..formats.labels import label_format, read_by_rater
+from ..formats.modifiers import split_modifiers
 from ..formats.observations import Event, Observation, first_fault
-from ..formats.options import fold
+from ..formats.options import among, fold
 from ..formats.pairing import Paths, gather_files, video_name
 
 # %% ../../nbs/04_behavior/23_raters.ipynb #fc0a4465
@@ -58,10 +60,12 @@ class Rating:
 def _rating(seen: Observation, clock: Clock) -> Rating:
     spans: defaultdict[str, dict[tuple[str, str], list[Span]]] = defaultdict(dict)
     bouts = seen.in_frames(clock)[["action", "agent", "target", "start_frame", "stop_frame"]]
+    is_subject = partial(among, names=["self", *(seen.subjects or ())])
     for action, agent, target, start, stop in bouts.itertuples(index=False):
-        agent, target = name_key(agent or ""), name_key(target or "")
-        who = agent, "" if target in (agent, "self") else target
-        spans[name_key(action)].setdefault(who, []).append((start, stop))
+        agent, named = name_key(agent or ""), split_modifiers(target, is_subject)[0]
+        for whom in map(name_key, named if named and seen.subjects else [target or ""]):
+            who = agent, "" if whom in (agent, "self") else whom
+            spans[name_key(action)].setdefault(who, []).append((start, stop))
     merged = {a: {who: merge_spans(own) for who, own in by.items()} for a, by in spans.items()}
     only = frozenset(map(name_key, seen.actions)) if seen.columns else None
     return Rating(seen.source, merged, seen.scored_frames(clock, seen.n_frames or MAX_FRAMES), only)

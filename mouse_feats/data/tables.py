@@ -213,8 +213,18 @@ def _columns(
     return list(rows), found
 
 # %% ../../nbs/01_data/02_tables.ipynb #6c3213cc
-_INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
-_NUMBER = re.compile(_INTEGER.pattern + r"(?:[.,][0-9]*)?(?:[eE][-+]?[0-9]+)?")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# A float holds 15 digits, and programs give an exponent its sign.
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:[.,]([0-9]+))?([eE][-+][0-9]+)?")
+_RUINED = re.compile(r"#NAME\?|Err:5\d\d")  # what a spreadsheet leaves of text that it ran
+
+
+def _plain_numbers(distinct: set[str]) -> bool:
+    "Whether every cell is a number, and none ends in a zero that could be part of a name."
+    found = [match for match in map(_NUMBER.fullmatch, distinct) if match]
+    tails = {match[1] or "" for match in found if not match[2]}
+    padded = any(len(tail) > 1 and tail.endswith("0") for tail in tails)
+    return len(found) == len(distinct) and not (padded and len(set(map(len, tails))) > 1)
 
 
 def _as_text(cells: list[str]) -> "pd.Series[str]":
@@ -228,13 +238,16 @@ def _typed(cells: list[str], commas: bool, decimal: str | None) -> pd.Series:
     distinct = set(cells)
     if all(map(_INTEGER.fullmatch, distinct)):
         return pd.Series(np.fromiter(map(int, cells), np.int64, len(cells)))
-    if all(map(_NUMBER.fullmatch, distinct - {""})):
+    numbers = None
+    if _plain_numbers(distinct := distinct - {""}):
         joined = "\n".join(distinct)
         if decimal != "," and "," not in joined and ".000\n" not in f"{joined}\n":
-            return pd.Series([float(cell or "nan") for cell in cells])
-        if commas or "," not in joined:
+            numbers = pd.Series([float(cell or "nan") for cell in cells])
+        elif commas or "," not in joined:
             with suppress(DataError):  # it stays text, and whoever needs numbers is told why
-                return pd.Series(_parse(cells, _as_text(cells), "", decimal))
+                numbers = pd.Series(_parse(cells, _as_text(cells), "", decimal))
+    if numbers is not None and numbers.nunique() == len(distinct):
+        return numbers
     return _as_text(cells)
 
 
@@ -247,6 +260,13 @@ def read_table(
     not: they find the header, and match in any case and spacing."""
     cells, columns = read_cells(path), list(columns)
     rows, found = _columns(cells, columns, path)
+    for name, texts in found.items():
+        if ruined := set(filter(_RUINED.fullmatch, set(texts))):
+            problem = (
+                "so a spreadsheet took it for a formula. Type it again behind an apostrophe, as "
+                "in '+/+"
+            )
+            refuse_rows(np.isin(texts, [*ruined]), pd.Series(texts, rows, name=name), path, problem)
     kept, decimal = set(map(_key, found if text is True else text)), cells.decimal
     table = pd.DataFrame(
         {

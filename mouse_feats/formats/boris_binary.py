@@ -6,18 +6,80 @@
 __all__ = ['is_boris_binary', 'read_boris_binary']
 
 # %% ../../nbs/07_formats/44_boris_binary.ipynb #f01adb71
+import re
 from dataclasses import replace
 
-from .frame_table import frame_header, read_frame_table
-from .label_file import LabelFile
+import pandas as pd
+
+from .boris import chosen
+from .frame_table import frame_header, frame_observations
+from .label_file import LabelFile, Sheet
 from .observations import Observation
 
 # %% ../../nbs/07_formats/44_boris_binary.ipynb #1086d6be
+_COUNT = re.compile(r"[2-9]|[1-9][0-9]")
+
+
+def _header(file: LabelFile) -> int:
+    if not (header := file.header(lambda row: row[0].lower() == "time")):
+        return 0
+    rows = {k: row for k, row in file.head.items() if k >= header}
+    flags = {
+        k: [r[0], *("0" if _COUNT.fullmatch(c) else c for c in r[1:])] for k, r in rows.items()
+    }
+    zeros = any("0" in row[1:] for row in rows.values())
+    return header if header == frame_header(flags if zeros else rows) else 0
+
+
 def is_boris_binary(file: LabelFile) -> bool:
     "Whether `file` is a table of 0 and 1 that begins, as BORIS's does, with `time`."
-    return bool(header := frame_header(file)) and file.head[header][0].lower() == "time"
+    return bool(_header(file))
+
+
+def _as_flags(sheet: Sheet) -> tuple[Sheet, list[str]]:
+    "`sheet` with one column of 0 and 1 for each name, and the names of those that held counts."
+    columns, counted = {sheet.names[0]: sheet.cells[0]}, []
+    for place, name in list(enumerate(sheet.names))[1:]:
+        column = sheet.cells[place]
+        counts = column.isin([cell for cell in column.unique() if _COUNT.fullmatch(cell)])
+        if 0 < counts.sum() < (column == "0").sum() and name.lower() != "frame":
+            column = column.mask(counts, "1")
+            counted.append(name)
+        columns[name] = columns.get(name, column).mask(column == "1", "1")
+    cells = pd.DataFrame(dict(enumerate(columns.values())))
+    return replace(sheet, names=list(columns), cells=cells), counted
+
+# %% ../../nbs/07_formats/44_boris_binary.ipynb #ebdb2b74
+def _apart(title: str) -> tuple[str | None, str]:
+    "The modifiers and the behaviour in a column's name."
+    found = re.fullmatch(r"(.+?) \((.*)\)", title)
+    return (chosen(found[2]), found[1]) if found else (None, title)
+
+
+def _with_modifiers(one: Observation) -> Observation:
+    if any(agent or target for agent, target, _, _ in one.columns):
+        return one  # the columns name the animals, so BORIS did not write them
+    parts = {title: _apart(title) for title in one.actions}
+    names = [parts[title] for title in one.events["action"]]
+    events = one.events.copy()
+    events[["target", "action"]] = pd.DataFrame(names, columns=["target", "action"], dtype=object)
+    return replace(
+        one,
+        events=events,
+        actions=tuple(dict.fromkeys(action for _, action in parts.values())),
+        columns=tuple((None, *_apart(title), filled) for _, _, title, filled in one.columns),
+        subjects=(),
+        subject_in_name=one.name is None,
+    )
 
 
 def read_boris_binary(file: LabelFile) -> list[Observation]:
     "The observation of one subject."
-    return [replace(one, subject_in_name=True) for one in read_frame_table(file)]
+
+    def read(sheet: Sheet) -> list[Observation]:
+        sheet, counted = _as_flags(sheet)
+        notes = [f"'{name}' counts events, and any count was read as 1." for name in counted]
+        found = frame_observations(sheet)
+        return [_with_modifiers(replace(one, notes=(*one.notes, *notes))) for one in found]
+
+    return file.tables(_header(file), read)

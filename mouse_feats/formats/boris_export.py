@@ -8,7 +8,10 @@ __all__ = ['is_boris_tabular', 'is_boris_aggregated', 'read_boris_tabular', 'rea
 # %% ../../nbs/07_formats/10_boris_export.ipynb #14f571ff
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +33,8 @@ from .observations import Event, Observation
 # %% ../../nbs/07_formats/10_boris_export.ipynb #fd6b4830
 def _tabular(header: Sequence[str]) -> bool:
     keys = set(map(column_key, header))
-    return {"time", "behavior"} <= keys and bool(keys & {"status", "behaviortype"})
+    status = bool(keys & {"status", "behaviortype"})
+    return {"time", "behavior"} <= keys and status and not _aggregated(header)
 
 
 def _aggregated(header: Sequence[str]) -> bool:
@@ -46,21 +50,29 @@ def is_boris_aggregated(file: LabelFile) -> bool:
     "Whether `file` has a row for each bout, in BORIS's columns."
     return bool(file.header(_aggregated))
 
+# %% ../../nbs/07_formats/10_boris_export.ipynb #0263c8ee
+def _without_variables(sheet: Sheet) -> Sheet:
+    keys = [column_key(name) for name in sheet.names]
+    first = next((k + 1 for k, key in enumerate(keys) if key in ("fps", "fpsframes")), len(keys))
+    last = max((k for k, key in enumerate(keys) if key == "subject"), default=0)
+    own = {*keys[:first], *keys[last:], "fps", "modifier"}
+    names = ["" if first <= k < last and keys[k] in own else n for k, n in enumerate(sheet.names)]
+    return replace(sheet, names=names)
 
-def _facts(rows: Rows, header: int, part: Sheet, keys: str) -> "pd.Series[Any]":
-    "The distinct values of a fact, by row, whether it is above the table or in it."
-    above = {k: r[1] for k, r in rows.items() if k < header and len(r) > 1}
-    above = {k: value for k, value in above.items() if column_key(rows[k][0]) in keys.split()}
+
+def _facts(rows: Rows, part: Sheet, keys: str) -> "pd.Series[Any]":
+    "The distinct values of a fact, by row, whether it is in the `rows` above the table or in it."
+    above = {k: r[1] for k, r in rows.items() if len(r) > 1 and column_key(r[0]) in keys.split()}
     column = part.column(keys)
     found = pd.Series(above, dtype=object, name=rows[min(above)][0]) if above else column
     return found[~found.isin(["", "NA"])].drop_duplicates()
 
 
-def _of_first_player(cells: "pd.Series[Any]", source: Path) -> list[float]:
-    "The numbers in `60.0;45.0|60.0`, which is how a queue and a second player are written."
-    if cells.empty:
+def _of_player(cells: "pd.Series[Any]", player: int, source: Path) -> list[float]:
+    "The numbers of one `player`, from 0, in `60.0;45.0|60.0`: a queue, and a second player."
+    if cells.empty or player >= len(players := cells.iloc[0].split("|")):
         return []
-    parts = [part.strip() for part in cells.iloc[0].split("|")[0].split(";")]
+    parts = [part.strip() for part in players[player].split(";")]
     numbers = pd.Series(parts, [cells.index[0]] * len(parts), object, cells.name)
     return list(_seconds(numbers, source))
 
@@ -70,25 +82,44 @@ def _seconds(column: "pd.Series[Any]", source: Path) -> list[float]:
     plain = column.map(lambda cell: "" if cell == "NA" else cell.replace(",", "."))
     return [float(value) for value in to_seconds(plain.astype(object), source)]
 
+# %% ../../nbs/07_formats/10_boris_export.ipynb #41d1f6e2
+_Facts = Callable[[str], "pd.Series[Any]"]
 
-def _export_log(name: str | None, rows: Rows, header: int, part: Sheet) -> BorisLog:
-    def facts(keys: str) -> "pd.Series[Any]":
-        return _facts(rows, header, part, keys)
 
-    def numbers(keys: str) -> list[float]:
-        return _of_first_player(facts(keys), part.source)
+def _players(facts: _Facts, source: Path) -> list[list[Media]]:
+    "The queue of videos in each player."
+    listed = re.split(r"\|?\s*player #\d+:", next(iter(facts("source")), ""), flags=re.I)[1:]
+    queues = [[file.strip() for file in player.split(";")] for player in listed]
+    queues = queues or [files for k in range(1, 9) if (files := list(facts(f"player{k}")))]
+    players = []
+    for k, files in enumerate(queues or [list(facts("mediafilename mediafilepath mediafile"))]):
+        lengths, rates, total = (
+            _of_player(facts(keys), k, source)
+            for keys in ("mediadurations", "fps fpsframes", "totallength")
+        )
+        if len(lengths) != len(files):
+            lengths = total if len(files) == 1 else []
+        known = zip(files, chain(lengths, repeat(None)), strict=False)
+        players.append(
+            [
+                Media(file, length, rates[min(place, len(rates) - 1)] if rates else None)
+                for place, (file, length) in enumerate(known)
+            ]
+        )
+    return players
 
+
+def _export_log(name: str | None, preamble: Rows, part: Sheet) -> BorisLog:
+    facts = partial(_facts, preamble, part)
     log = BorisLog(name or next(iter(facts("observationid")), None), part.source)
-    players = re.split(r"\|?\s*player #\d+:", next(iter(facts("source")), ""), flags=re.I)
-    files = [file.strip() for file in players[1].split(";")] if len(players) > 1 else []
-    files = files or list(facts("player1")) or list(facts("mediafilename mediafilepath mediafile"))
-    lengths, rates = numbers("mediadurations"), numbers("fps fpsframes")
-    if len(lengths) != len(files):
-        lengths = numbers("totallength") if len(files) == 1 else []
-    for k, file in enumerate(files):
-        length = lengths[k] if k < len(lengths) else None
-        log.queue.append(Media(file, length, rates[min(k, len(rates) - 1)] if rates else None))
-    if (offsets := numbers("timeoffsets")) and math.isfinite(offsets[0]):
+    log.queue, *others = _players(facts, part.source)
+    log.views = [queue[0] for queue in others if len(queue) == len(log.queue) == 1]
+    if log.views:
+        log.notes.append(
+            "Its cameras were taken to start together. If a player had an offset, import the "
+            "project."
+        )
+    if (offsets := _of_player(facts("timeoffsets"), 0, part.source)) and math.isfinite(offsets[0]):
         log.offset = offsets[0]
     else:
         log.notes.append("The export has no time offset: if one was set, import the project.")
@@ -99,12 +130,15 @@ def _export_log(name: str | None, rows: Rows, header: int, part: Sheet) -> Boris
         log.notes.append(LIVE_NOTE)
     return log
 
+# %% ../../nbs/07_formats/10_boris_export.ipynb #10f1ad8b
+_SINCE_1970 = 1e8  # three years, in seconds
+
 
 def _export_events(part: Sheet, tabular: bool, where: str) -> tuple[list[Event], str | None]:
     places = [k for k, n in enumerate(part.names) if re.fullmatch(r"modifiers?\d*", column_key(n))]
     modifiers = ["|".join(sets) for sets in part.cells[places].to_numpy().tolist()]
     who = list(zip(part.column("subject"), part.column("behavior"), modifiers, strict=True))
-    rows, column = part.cells.index.tolist(), part.column("status behaviortype")
+    rows, column = part.cells.index.tolist(), part.column("behaviortype status")
     status = column.map(str.upper).replace("UNPAIRED", "START")
     if tabular:
         odd = ~status.isin(["START", "STOP", "POINT"]).to_numpy()
@@ -127,16 +161,23 @@ def _export_events(part: Sheet, tabular: bool, where: str) -> tuple[list[Event],
 
 def _read_export(file: LabelFile, tabular: bool) -> list[Observation]:
     header = file.header(_tabular if tabular else _aggregated)
-    preamble = {k: row for k, row in file.head.items() if k < header}
+    variables = file.header(lambda row: column_key(row[0]) == "independentvariables") or header
+    preamble = {k: row for k, row in file.head.items() if k < min(header, variables)}
 
     def read(sheet: Sheet) -> list[Observation]:
         found: list[Observation] = []
+        sheet = _without_variables(sheet)
         actions, subjects = sheet.column("behavior").unique(), sheet.column("subject").unique()
         for name, part in sheet.split("observationid"):
-            log = _export_log(name, preamble, header, part)
+            log = _export_log(name, preamble, part)
             if not log.problem:
                 log.events, log.problem = _export_events(part, tabular, log.where)
-            found += per_video(log, list(actions), [s for s in subjects if s])
+            if any(event.start - log.offset > _SINCE_1970 for event in log.events):
+                log.problem = (
+                    f"{log.where} counts time from its video's creation date, which an export "
+                    "leaves out. Import the BORIS project instead."
+                )
+            found += per_video(log, list(actions), list(subjects))
         return found
 
     return file.tables(header, read, video="observation id")

@@ -6,7 +6,6 @@
 __all__ = ['GZIP_MARK', 'is_boris_project', 'read_boris_project']
 
 # %% ../../nbs/07_formats/11_boris_project.ipynb #8d34b156
-import codecs
 import gzip
 import json
 import math
@@ -18,6 +17,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 
 from ..core.errors import DataError, listed
+from ..data.cells import decode, whole_characters
 from ..data.tracks import MAX_FRAMES
 from mouse_feats.formats.boris import (
     IMAGES_PROBLEM,
@@ -81,7 +81,7 @@ def _load_project(path: Path, most: int) -> _Project:
                     raise DataError(
                         f"{path} unpacks to over the {most:,} bytes that it may have. Split it."
                     )
-        return _Project.model_validate(json.loads(text))
+        return _Project.model_validate(json.loads(decode(text, path)[0]))
     except DataError:
         raise
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -96,13 +96,17 @@ def _load_project(path: Path, most: int) -> _Project:
     raise DataError(f"{path} is not a whole BORIS project ({cause}). Save it from BORIS again.")
 
 
+def _media(files: list[str], info: _MediaInfo) -> list[Media]:
+    return [Media(file, info.length.get(file), info.fps.get(file)) for file in files]
+
+
 def _project_log(name: str, seen: _Observation, kinds: dict[str, str], path: Path) -> BorisLog:
     info, log = seen.media_info, BorisLog(name, path, offset=seen.offset or 0.0)
-    log.queue = [Media(f, info.length.get(f), info.fps.get(f)) for f in seen.file.get("1", [])]
+    log.queue = _media(seen.file.get("1", []), info)
     for player, files in seen.file.items():
         if player != "1" and files:
             if len(files) == len(log.queue) == 1 and not info.offset.get(player):
-                log.views += files
+                log.views += _media(files, info)
             else:
                 log.notes.append(f"Its times are player 1's, and not those of {listed(files)}.")
     log.unscored = [(0, seen.interval[0]), (seen.interval[1] or MAX_FRAMES, MAX_FRAMES)]
@@ -145,8 +149,9 @@ def is_boris_project(file: LabelFile) -> bool:
         raise DataError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
     except zlib.error as error:
         raise DataError(f"{path} is not a whole gzip file ({error}). Copy it again.") from error
-    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = head.decode("utf-16" if wide else "utf-8-sig", errors="replace").lstrip()
+    if b"{" not in head[:8]:  # which leaves room for a byte order mark
+        return False
+    text = decode(whole_characters(head), path)[0].lstrip()
     keys = '"(project_format_version|project_name|behaviors_conf|time offset)"'
     return text.startswith("{") and re.search(keys, text) is not None
 

@@ -7,6 +7,8 @@ __all__ = ['is_bout_table', 'read_bout_table']
 
 # %% ../../nbs/07_formats/42_bout_table.ipynb #9d1d38ec
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +22,8 @@ from .observations import Event, Observation, event_table, first_fault
 # %% ../../nbs/07_formats/42_bout_table.ipynb #2b64b3fd
 _ACTION = "action behavior behaviour behaviorname behaviourname label event type"
 _AGENT = "agent agentid subject actor animal mouse individual agentname"
-_TARGET = "target targetid recipient receiver partner modifier targetname"
+_TARGET = "target targetid recipient receiver partner targetname"
+_MODIFIER = "modifier modifiers modifier1"
 _UNITS = {"frames": "frame frames", "seconds": "s sec secs seconds time times timesec", "": ""}
 _STARTS, _STOPS = "start onset begin from first", "stop end offset to last"
 
@@ -46,7 +49,7 @@ def _unit(header: Sequence[str]) -> str | None:
             return unit
     return None
 
-
+# %% ../../nbs/07_formats/42_bout_table.ipynb #b2cccc93
 def _filled(column: "pd.Series[Any]") -> "pd.Series[Any]":
     return column.where(~column.isin(["NA", "N/A", "NaN", "nan"]), "")
 
@@ -76,10 +79,26 @@ def _bout_times(sheet: Sheet) -> tuple[Literal["seconds", "frames"], Any, Any, l
         notes.append(f"{last.name} was read as excluded. If it is included, name it last_frame.")
     return "frames" if unit == "frames" else "seconds", start, stop, notes
 
+# %% ../../nbs/07_formats/42_bout_table.ipynb #f5b3023d
+def _also_seconds(sheet: Sheet) -> pd.DataFrame:
+    "`start_s` and `stop_s` by row, NaN where the table does not give them."
+    edges = {"start_s": _STARTS, "stop_s": _STOPS}
+    seconds = pd.DataFrame(np.nan, sheet.cells.index, list(edges))
+    for name, words in edges.items():
+        with suppress(DataError):  # a start_time may well be a date
+            column = _filled(sheet.column(_keys(words, "seconds")))
+            seconds[name] = to_seconds(column, sheet.source, sheet.decimal)
+    return seconds
+
 
 def _observations(sheet: Sheet) -> list[Observation]:
     unit, start, stop, notes = _bout_times(sheet)
-    columns = [_filled(sheet.column(keys)) for keys in (_AGENT, _TARGET, _ACTION, "channel")]
+    whom = (
+        _MODIFIER if sheet.find(_TARGET) is None and sheet.find(_MODIFIER) is not None else _TARGET
+    )
+    columns = [_filled(sheet.column(keys)) for keys in (_AGENT, whom, _ACTION, "channel")]
+    subjects = tuple(filter(None, columns[0].unique())) if whom == _MODIFIER else None
+    seconds = _also_seconds(sheet) if unit == "frames" else None
     events = {
         row: Event(agent or None, target or None, action, channel or None, first, last, row)
         for row, agent, target, action, channel, first, last in zip(
@@ -98,7 +117,9 @@ def _observations(sheet: Sheet) -> list[Observation]:
             problem = f"{sheet.source} gives one video the frame rates {listed(stated)}. Keep one."
         fps = stated[0] if stated else None
         facts = event_table(own), actions, tuple(notes), problem
-        found.append(Observation(name, sheet.source, media, fps, None, unit, *facts))
+        also = None if seconds is None else seconds.loc[part.cells.index].to_numpy()
+        one = Observation(name, sheet.source, media, fps, None, unit, *facts)
+        found.append(replace(one, subjects=subjects, seconds=also))
     return found
 
 

@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 from ..core.errors import DataError
 from ..data.tables import refuse_rows, to_seconds
 from ..data.tracks import MAX_FRAMES
-from .label_file import VIDEO_KEYS, LabelFile, Sheet, column_key, to_frames
+from .label_file import VIDEO_KEYS, LabelFile, Rows, Sheet, column_key, to_frames
 from .observations import Event, Observation, event_table
 
 # %% ../../nbs/07_formats/43_frame_table.ipynb #39f13223
 _FRAME = "frame frames frameidx frameindex framenumber frameno videoframe index unnamed0"
 _TIME = "time times timesec seconds timestamp"
 _ASIDE = {"", *f"{_FRAME} {_TIME} {VIDEO_KEYS} comment comments note notes".split()}
+_TAILS = ("", ".0", ",0", ".00", ",00")
 _FLAGS = {"": np.nan, "na": np.nan, "nan": np.nan, "true": 1.0, "false": 0.0}
-_FLAGS |= {f"{flag}{tail}": float(flag) for flag in "01" for tail in ("", ".0", ",0", ".00", ",00")}
+_FLAGS |= {f"{flag}{tail}": float(flag) for flag in "01" for tail in _TAILS}
+_FLAGS |= {f"-1{tail}": np.nan for tail in _TAILS}
 
 
 def _fits(header: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
@@ -46,10 +48,10 @@ def _fits(header: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     return fits and bool(flags) and all(cells <= _FLAGS.keys() and any(cells) for cells in flags)
 
 
-def frame_header(file: LabelFile) -> int:
+def frame_header(head: Rows) -> int:
     "The number of the row that names the columns of a table of 0 and 1; 0 if there is none."
-    cells = list(file.head.values())
-    for place, k in enumerate(list(file.head)[:20]):
+    cells = list(head.values())
+    for place, k in enumerate(list(head)[:20]):
         if re.fullmatch(r"[-+]?[\d.,:]+", cells[place][0]):
             break  # the numbers have begun
         if _fits(cells[place], cells[place + 1 :]):
@@ -59,9 +61,9 @@ def frame_header(file: LabelFile) -> int:
 
 def is_frame_table(file: LabelFile) -> bool:
     "Whether `file` is a table of 0 and 1."
-    return bool(frame_header(file))
+    return bool(frame_header(file.head))
 
-
+# %% ../../nbs/07_formats/43_frame_table.ipynb #f345b4e6
 def _row_times(sheet: Sheet) -> tuple[Literal["seconds", "frames"], Any, Any, list[str]]:
     "The unit, and the start and stop of each row; and notes on how they were found."
     source, rows = sheet.source, sheet.cells.index.to_numpy()
@@ -94,7 +96,7 @@ def _row_times(sheet: Sheet) -> tuple[Literal["seconds", "frames"], Any, Any, li
         return "frames", start - 1, start, [note]
     return "frames", start, start + 1, []
 
-
+# %% ../../nbs/07_formats/43_frame_table.ipynb #ca93335d
 def _runs(on: NDArray[np.bool_], start: Any, stop: Any) -> list[tuple[int, int]]:
     "The first and last row of each stretch that is `on` with no time missing."
     joined = on[1:] & on[:-1] & (start[1:] == stop[:-1])
@@ -105,23 +107,34 @@ def _runs(on: NDArray[np.bool_], start: Any, stop: Any) -> list[tuple[int, int]]
 def _behavior(name: str) -> tuple[str | None, str | None, str]:
     for separator in ":,":
         parts = [part.strip() for part in name.split(separator, 2)]
-        if len(parts) == 3 and parts[2]:
+        if len(parts) == 3 and parts[2] and "(" not in parts[0]:
             return parts[0] or None, parts[1] or None, parts[2]
     return None, None, name
 
 
-def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
-    unit, start, stop, notes = _row_times(sheet)
-    events, actions, known, columns = [], [], [], []
+def _flag_columns(sheet: Sheet) -> dict[str, NDArray[np.float64]]:
+    "Each behaviour's column, as 0, 1 and NaN."
+    found = {}
     for place, title in enumerate(sheet.names):
         if column_key(title) in _ASIDE:
             continue
-        if sheet.names.count(title) > 1:
+        if title in found:
             raise DataError(f"{sheet.source} has two columns called '{title}'. Remove one.")
         column = sheet.at(place)
         values = column.map({cell: _FLAGS.get(cell.lower(), -1) for cell in column.unique()})
-        flags = values.to_numpy(float)
-        refuse_rows(flags < 0, column, sheet.source, "and must be 0, 1 or empty")
+        found[title] = values.to_numpy(float)
+        refuse_rows(found[title] < 0, column, sheet.source, "and must be 0, 1 or empty")
+    others = {title: flags for title, flags in found.items() if title.lower() != "background"}
+    busy = np.any([flags == 1 for flags in others.values()], axis=0)
+    rest = [flags for title, flags in found.items() if title not in others]
+    return others if others and rest and not (busy & (rest[0] == 1)).any() else found
+
+# %% ../../nbs/07_formats/43_frame_table.ipynb #720c14b3
+def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
+    unit, start, stop, notes = _row_times(sheet)
+    events, actions, known, columns = [], [], [], []
+    rows = sheet.cells.index
+    for title, flags in _flag_columns(sheet).items():
         columns.append((*_behavior(title), not np.isnan(flags).all()))
         if not columns[-1][3]:
             notes.append(f"The column '{title}' is empty, and was left out.")
@@ -130,7 +143,7 @@ def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
         actions.append(behavior[2])
         known.append(~np.isnan(flags))
         for first, last in _runs(flags == 1, start, stop):
-            events.append(Event(*behavior, None, start[first], stop[last], column.index[first]))
+            events.append(Event(*behavior, None, start[first], stop[last], rows[first]))
     scored = np.all(known, axis=0) if known else np.zeros(len(start), bool)
     if known and (partly := int((np.any(known, axis=0) & ~scored).sum())):
         notes.append(f"{partly} row(s) with some empty cells count as unscored for every action.")
@@ -157,4 +170,4 @@ def frame_observations(sheet: Sheet) -> list[Observation]:
 
 def read_frame_table(file: LabelFile) -> list[Observation]:
     "The observations of a table of 0 and 1."
-    return file.tables(frame_header(file), frame_observations)
+    return file.tables(frame_header(file.head), frame_observations)

@@ -63,13 +63,20 @@ class Observation:
     # Not `None` where a `target` is BORIS's modifiers: the subjects that the file knows.
     subjects: tuple[str, ...] | None = None
     subject_in_name: bool = False  # the file's name may end in the subject of every event
+    # For events in frames, the start and stop [events, 2] that the file also gives in seconds.
+    seconds: NDArray[np.float64] | None = field(default=None, repr=False)
     parts: tuple["Observation", ...] = ()  # what `join_observations` made this of
 
     def _frames(self, times: ArrayLike, clock: Clock) -> NDArray[np.int64]:
         if not 0 < clock.fps <= 1e6:
             raise DataError(f"The frame rate is {clock.fps}. Give the video's frame rate, above 0.")
         times = np.asarray(times, float).clip(0, 1e9)
-        return clock.frames(times) if self.unit == "seconds" else times.astype(np.int64)
+        if self.unit == "frames":
+            return times.astype(np.int64)
+        frames = clock.frames(times)
+        if self.columns:  # a row's step may end within a frame that is held, and still covers it
+            frames += times - clock.seconds(frames) > 0.5 / clock.fps
+        return frames
 
     def in_frames(self, clock: Clock) -> pd.DataFrame:
         "`events` with `start_frame` and `stop_frame`. The briefest event covers one frame."
@@ -83,6 +90,10 @@ class Observation:
                 "the rate."
             )
         return self.events.assign(start_frame=start, stop_frame=np.maximum(stop, start + 1))
+
+    def video_end(self, clock: Clock) -> int:
+        "The frame at which the video that was scored ends, if the file gives its `duration`."
+        return int(clock.frames(min(self.duration or 1e9, 1e9)))
 
     def scored_frames(self, clock: Clock, n_frames: int) -> list[Span]:
         "The frames of a video of `n_frames` that the file does not leave unscored."
