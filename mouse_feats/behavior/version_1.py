@@ -15,6 +15,7 @@ from ..lookup.lookup import FeaturesLookup
 from ..training.checkpoint_file import read_checkpoint
 from ..training.job import Job
 from ..training.loop import CHECKPOINT
+from ..training.runs import NEXT_RUN
 
 # %% ../../nbs/04_behavior/26_version_1.ipynb #8bc86e60
 def checksums(lookup: FeaturesLookup, video_id: int) -> set[str]:
@@ -52,7 +53,8 @@ RUN_FORMAT = "the run format"  # a key that later checkpoints have
 
 def resumed_data(job: Job) -> dict[str, Any] | None:
     "How the checkpoint that `job` resumes describes its data, if that is of version 1."
-    if not (job.resume and (path := job.first / CHECKPOINT).exists()):
+    path = job.home / ("fold_1" * job.folds) / CHECKPOINT
+    if not (job.resume and path.exists()) or (job.home / NEXT_RUN).is_dir():
         return None
     data = read_checkpoint(path)["identity"].get("data", {})
     return data if "the vocabularies" in data and RUN_FORMAT not in data else None
