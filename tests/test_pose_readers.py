@@ -149,7 +149,7 @@ def test_a_hidden_animal_is_missing_and_a_covered_part_is_not(tmp_path, likeliho
 
 
 def test_an_empty_cage_has_no_points_but_an_absent_confidence_hides_nothing(tmp_path):
-    with pytest.raises(NoPoints, match="no point with a confidence of 0.1"):
+    with pytest.raises(NoPoints, match=r"no point with a confidence of 0\.1"):
         read_pose(dlc(tmp_path / "a.csv", WALK[:, 0] * [1, 1, 0.01], PARTS))
     with pytest.raises(NoPoints, match="holds no points"):
         read_pose(dlc(tmp_path / "a.csv", WALK[:, 0] * np.nan, PARTS))
