@@ -21,8 +21,14 @@ from matplotlib.textpath import TextToPath
 
 from .facts import animal_name, is_simulated, short_text
 from .scores import gather_spans
+from ..core.errors import DataError
 from ..core.files import PathLike
-from ..data.bouts import Behavior, read_bouts
+from ..core.plotting import figure_of, new_axes
+from ..data.bouts import Behavior, no_bouts, read_bouts
+from ..data.dataset import Dataset
+from ..data.join import _claims, join_bouts
+from ..data.matching import find_video
+from ..data.provenance import attach_provenance, read_provenance
 from ..data.spans import Span, without
 from ..data.video import Video
 
@@ -49,14 +55,6 @@ def _who(video: Video, behavior: Behavior) -> str:
     if behavior.agent == behavior.target:
         return agent
     return f"{agent} {'↔' if behavior.action in video.undirected else '→'} {target}"
-
-
-def _spans(video: Video, bouts: pd.DataFrame | PathLike | None) -> dict[Behavior, list[Span]]:
-    if bouts is None:
-        return {}
-    table = read_bouts(bouts)
-    own = table[table["video_id"] == video.video_id]
-    return gather_spans(own, {video.video_id: video.undirected})[video.video_id]
 
 
 def _label_rows(ax: Axes, video: Video, groups: Sequence[dict[Behavior, float]]) -> None:
@@ -95,13 +93,42 @@ def _frame(ax: Axes, video: Video, keys: Sequence[Patch | Line2D]) -> None:
         style: dict[str, Any] = {"frameon": False, "fontsize": _SIZE, "borderaxespad": 0}
         ax.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, **style)
     ax.set_xlabel("Time (s)", fontsize=_SIZE, color=_INK)
-    ax.set_xlim(0, video.n_frames / video.fps)
+    ax.set_xlim(0, float(video.clock.seconds(video.n_frames)))
     ax.tick_params(axis="x", labelsize=_SIZE, color=_FAINT, labelcolor=_INK)
     ax.tick_params(axis="y", length=0)
     ax.grid(axis="x", color="#EEEEEE", linewidth=0.7)
     ax.set_axisbelow(True)
     ax.spines[["left", "top", "right"]].set_visible(False)
     ax.spines["bottom"].set_color(_FAINT)
+
+# %% ../../nbs/04_behavior/13_ethogram.ipynb #f9a33066
+def _own_bouts(video: Video, bouts: pd.DataFrame | PathLike) -> pd.DataFrame:
+    "The rows of `bouts` that are about `video`, with its id and its animals."
+    table, provenance = read_bouts(bouts), read_provenance(bouts)
+    if provenance is None and "video_name" not in table:
+        return table[table["video_id"] == video.video_id]
+    alone = Dataset(pd.DataFrame([video.row]), video.root, video.split)
+    found = [
+        ((match.by_tracks, own.name == video.name, own.video_id == video.video_id), own, rows)
+        for own, rows in _claims(table, provenance)
+        if (match := find_video(own, alone))
+    ]
+    if not found and provenance and provenance.videos:
+        raise DataError(
+            f"The bouts were not predicted on video {video.name or video.video_id}, going by its "
+            "name and tracks. Predict on it, or draw one of the videos that were predicted."
+        )
+    if not found:
+        return table[:0]
+    _, own, rows = max(found, key=lambda candidate: candidate[0])
+    if provenance:
+        attach_provenance(rows, provenance.model_copy(update={"videos": [own]}))
+    return join_bouts(alone, rows).bouts
+
+
+def _spans(video: Video, bouts: pd.DataFrame | PathLike | None) -> dict[Behavior, list[Span]]:
+    own = no_bouts() if bouts is None else _own_bouts(video, bouts)
+    return gather_spans(own, {video.video_id: video.undirected})[video.video_id]
 
 # %% ../../nbs/04_behavior/13_ethogram.ipynb #d8ccc2d2
 def plot_ethogram(
@@ -132,10 +159,10 @@ def plot_ethogram(
     if ax is None:
         lines = max(len(rows) + _GAP * len(groups), 2)
         height = 0.8 + lines * max(0.16, min(0.28, 4.5 / lines))
-        ax = Figure((10, height), dpi=120, layout="constrained", facecolor="white").subplots()
+        ax = new_axes(10, height)
 
     def bars(spans: Sequence[Span], y: float, height: float, **style: Any) -> None:
-        seconds = [(start / video.fps, (stop - start) / video.fps) for start, stop in spans]
+        seconds = [(start, stop - start) for start, stop in video.clock.seconds(spans)]
         if seconds:
             ax.broken_barh(seconds, (y - height / 2, height), **style)
 
@@ -165,6 +192,4 @@ def plot_ethogram(
         keys.append(Patch(label="not scored", **_UNSCORED))
     _label_rows(ax, video, groups)
     _frame(ax, video, keys)
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+    return figure_of(ax)
