@@ -7,10 +7,12 @@ __all__ = ['mabe_score', 'score_kaggle']
 
 # %% ../../nbs/04_behavior/12_kaggle.ipynb #64cefe36
 import itertools
+import json
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -19,7 +21,9 @@ from .scores import COUNT_COLUMNS, Scores, gather_spans
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS, Behavior, read_bouts
-from ..data.dataset import Dataset, open_split
+from ..data.dataset import Dataset, open_split, read_split_table
+from ..data.join import join_bouts
+from ..data.provenance import read_provenance
 from ..data.spans import Span
 from ..data.tables import refuse_rows, require_columns, whole_numbers
 from ..data.video import parse_labeled
@@ -28,11 +32,18 @@ from ..data.video import parse_labeled
 class _Listing(NamedTuple):
     lab_id: str
     labeled: frozenset[Behavior]
+    quoted: frozenset[Behavior]  # those that are listed only in quotes
 
 
-def _listings(videos: Dataset | pd.DataFrame) -> dict[int, _Listing]:
-    table = videos.table if isinstance(videos, Dataset) else videos
-    source = videos.table_path if isinstance(videos, Dataset) else "The videos table"
+def _listing(lab: object, cell: Any) -> _Listing:
+    meant = frozenset(parse_labeled({"behaviors_labeled": cell}))
+    entries = [] if not meant else json.loads(cell) if isinstance(cell, str) else cell
+    plain = [entry for entry in entries if not {"'", '"'} & set("".join(entry.split(",")[:2]))]
+    labeled = frozenset(parse_labeled({"behaviors_labeled": plain}))
+    return _Listing(str(lab), labeled, meant - labeled)
+
+
+def _listings(table: pd.DataFrame, source: object) -> dict[int, _Listing]:
     require_columns(table.columns, ["lab_id", "video_id", "behaviors_labeled"], source)
     ids = whole_numbers(table["video_id"], source)
     again = pd.Index(ids).duplicated()
@@ -41,13 +52,39 @@ def _listings(videos: Dataset | pd.DataFrame) -> dict[int, _Listing]:
     found = {}
     for video_id, lab, cell in zip(ids, table["lab_id"], table["behaviors_labeled"], strict=True):
         try:
-            labeled = frozenset(parse_labeled({"behaviors_labeled": cell}))
+            found[int(video_id)] = _listing(lab, cell)
         except DataError as error:
             raise DataError(f"{source}, video {video_id}: {error}") from None
-        found[int(video_id)] = _Listing(str(lab), labeled)
+    if quoted := [video_id for video_id, listing in found.items() if listing.quoted]:
+        _warn(f"Ignored, as by the competition: what videos {listed(quoted)} list in quotes.")
     return found
 
+# %% ../../nbs/04_behavior/12_kaggle.ipynb #3ef3f404
+def _warn(problem: str) -> None:
+    warnings.warn(problem, DataWarning, stacklevel=2)
 
+
+def _report_oddities(
+    truth: pd.DataFrame, table: pd.DataFrame, listings: Mapping[int, _Listing]
+) -> None:
+    ids = truth["video_id"]
+    known = ids.isin(list(listings))
+    asked = {(k, *behavior.names) for k, one in listings.items() for behavior in one.labeled}
+    is_listed = pd.MultiIndex.from_frame(truth[BOUT_COLUMNS[:4]]).isin(asked)
+    facts = table.reindex(columns=["frames_per_second", "video_duration_sec"])
+    frames = facts.apply(pd.to_numeric, errors="coerce").prod(axis=1, skipna=False)
+    end = ids.map(frames.set_axis(list(listings))) + 1  # durations are rounded
+    oddities = {
+        "in a video that the table lacks are left out": ~known,
+        "of no length add no frame": truth["start_frame"] == truth["stop_frame"],
+        "that their video does not list are missed": known & ~is_listed,
+        "past their video's stated duration count in full": truth["stop_frame"] > end,
+    }
+    for oddity, rows in oddities.items():
+        if rows.any():
+            _warn(f"True bouts {oddity}: {rows.sum()}, in videos {listed(ids[rows].unique())}.")
+
+# %% ../../nbs/04_behavior/12_kaggle.ipynb #61bdc0ed
 def _refuse_two_actions(said: Mapping[Behavior, list[Span]], video_id: int, source: object) -> None:
     # One action's spans are merged, so any overlap within a pair is between two actions.
     bouts = sorted((b.names[:2], span, b.action) for b, spans in said.items() for span in spans)
@@ -59,7 +96,7 @@ def _refuse_two_actions(said: Mapping[Behavior, list[Span]], video_id: int, sour
                 "Keep one, as `predict --kaggle` does."
             )
 
-# %% ../../nbs/04_behavior/12_kaggle.ipynb #3ef3f404
+# %% ../../nbs/04_behavior/12_kaggle.ipynb #2c5f9771
 class _KaggleScores(Scores):
     _labs_alike = True
 
@@ -75,29 +112,33 @@ class _KaggleScores(Scores):
 def _kaggle_scores(
     truth: pd.DataFrame | PathLike,
     predicted: pd.DataFrame | PathLike,
-    videos: Dataset | pd.DataFrame,
+    videos: Dataset | pd.DataFrame | PathLike,
+    source: object = "The bouts table",
 ) -> Scores:
     "The competition's F1 for each lab and action that it counts, and its mean of them."
-    listings, bouts = _listings(videos), read_bouts(predicted)
-    source = "The bouts table" if isinstance(predicted, pd.DataFrame) else predicted
-    true, said = gather_spans(read_bouts(truth), {}), gather_spans(bouts, {})
+    if isinstance(videos, Dataset):
+        table, where = videos.table, str(videos.table_path)
+    elif isinstance(videos, pd.DataFrame):
+        table, where = videos, "The videos table"
+    else:
+        table, where = read_split_table(Path(videos)), str(videos)
+    listings, truth, bouts = _listings(table, where), read_bouts(truth), read_bouts(predicted)
+    true = gather_spans(truth[truth["video_id"].isin(list(listings))], {})
     if not true:
-        raise DataError("There is no true bout to score against. Choose videos that have labels.")
-    if strangers := sorted(set(true) - set(listings)):
         raise DataError(
-            f"The truth has bouts in videos {listed(strangers)}, which the videos table lacks. "
-            "Give the table of the same split."
+            f"{where} has no true bout to score against. Give the table of the same "
+            "split, and videos that have labels."
         )
+    _report_oddities(truth, table, listings)
+    said = gather_spans(bouts, {})
     if strangers := sorted(set(said) - set(listings)):
-        problem = f"Ignored: bouts in videos {listed(strangers)}, which the videos table lacks."
-        warnings.warn(problem, DataWarning, stacklevel=2)
+        _warn(f"Ignored: bouts in videos {listed(strangers)}, which the videos table lacks.")
     flagged = set(bouts["video_id"][bouts["trained_on"]]) if "trained_on" in bouts else set()
     if trained := sorted(flagged & set(true)):
-        problem = f"Too good, as the model was trained on videos {listed(trained)}."
-        warnings.warn(problem, DataWarning, stacklevel=2)
+        _warn(f"Too good, as the model was trained on videos {listed(trained)}.")
     rows = []
     for video_id, happened in true.items():
-        lab_id, labeled = listings[video_id]
+        lab_id, labeled, _ = listings[video_id]
         counted = {b: spans for b, spans in said[video_id].items() if b in labeled}
         _refuse_two_actions(counted, video_id, source)
         for behavior in happened | counted:
@@ -106,14 +147,34 @@ def _kaggle_scores(
     note = "The competition's metric: the mean is over each lab's actions, and then over labs."
     return _KaggleScores(pd.DataFrame(rows, columns=COUNT_COLUMNS), (note,), tuple(trained))
 
+# %% ../../nbs/04_behavior/12_kaggle.ipynb #6f0bcafc
+def _in_dataset_terms(videos: Dataset, bouts: pd.DataFrame | PathLike) -> pd.DataFrame:
+    table = read_bouts(bouts)
+    if read_provenance(bouts) is None and "video_name" not in table:
+        return table
+    joined = join_bouts(videos, bouts, warn=False)
+    for doubt in joined.doubts:
+        if not doubt.startswith("Left out"):  # this metric leaves no labelled video out
+            _warn(doubt)
+    searched = set(joined.videos.table["video_id"])
+    if rest := [v.video_id for v in videos if v.video_id not in searched and v.bouts() is not None]:
+        _warn(f"Missed, by the competition's rules: videos {listed(rest)}, with no prediction.")
+    return joined.bouts
 
+
+def _source(bouts: pd.DataFrame | PathLike) -> object:
+    return "The bouts table" if isinstance(bouts, pd.DataFrame) else bouts
+
+# %% ../../nbs/04_behavior/12_kaggle.ipynb #b81b89b7
 def mabe_score(
     truth: pd.DataFrame | PathLike,
     predicted: pd.DataFrame | PathLike,
-    videos: Dataset | pd.DataFrame,
+    videos: Dataset | pd.DataFrame | PathLike,
 ) -> float:
-    "The competition's metric: frame F1 per lab and action, averaged over actions and then labs."
-    return _kaggle_scores(truth, predicted, videos).mean_f1
+    """The competition's metric: frame F1 per lab and action, averaged over actions and then labs.
+    `videos` is a dataset, its table, or the table's file. With a table, bouts go by their ids."""
+    joined = _in_dataset_terms(videos, predicted) if isinstance(videos, Dataset) else predicted
+    return _kaggle_scores(truth, joined, videos, _source(predicted)).mean_f1
 
 
 def score_kaggle(
@@ -122,15 +183,14 @@ def score_kaggle(
     "As `score`, by the competition's rules."
     videos = open_split(videos, split, usual="test")
     if partly := [video.video_id for video in videos if video.scored_frames is not None]:
-        problem = f"The competition's metric ignores the scored_frames of videos {listed(partly)}."
-        warnings.warn(problem, DataWarning, stacklevel=2)
+        _warn(f"The competition's metric ignores the scored_frames of videos {listed(partly)}.")
+    truth, said, table = videos.bouts(), _in_dataset_terms(videos, bouts), videos.table
     # The metric knows no undirected actions, so those are put in one order first.
-    listings = [[str(video.canonical(b)) for b in video.labeled] for video in videos]
-    undirected = {(video.video_id, action) for video in videos for action in video.undirected}
-    truth, said = videos.bouts(), read_bouts(bouts)
-    for side in (truth, said) if undirected else ():
-        for row, video_id, *names in side[BOUT_COLUMNS[:4]].itertuples(name=None):
-            if (video_id, names[2]) in undirected:
-                side.loc[row, BOUT_COLUMNS[1:3]] = Behavior.parse(*names).unordered().names[:2]
-    table = videos.table.assign(behaviors_labeled=pd.Series(listings))
-    return _kaggle_scores(truth, said if undirected else bouts, table)
+    if undirected := {(video.video_id, action) for video in videos for action in video.undirected}:
+        for side in (truth, said):
+            for row, video_id, *names in side[BOUT_COLUMNS[:4]].itertuples(name=None):
+                if (video_id, names[2]) in undirected:
+                    side.loc[row, BOUT_COLUMNS[1:3]] = Behavior.parse(*names).unordered().names[:2]
+        listings = [[str(video.canonical(b)) for b in video.labeled] for video in videos]
+        table = table.assign(behaviors_labeled=pd.Series(listings))
+    return _kaggle_scores(truth, said, table, _source(bouts))
