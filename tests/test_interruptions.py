@@ -390,7 +390,8 @@ def test_killed_at_every_rename_and_deletion(lab, name, over):
     before, earlier = results(folder), checkpoints(folder)
     after = results(lab.undisturbed(name, "new"))
     changes = counted(command, folder)["change"]
-    assert changes and results(folder) == after
+    assert changes
+    assert results(folder) == after
     for at in range(1, changes + 1):
         folder, command = lab.trial(name, over)
         assert run(command, folder, "kill", at)[0] == -signal.SIGKILL
