@@ -1,9 +1,12 @@
 PYTHON ?= python3
 PIP := .venv/bin/python -m pip install --quiet --constraint requirements.lock
 TRITON := 3.9.0
+NEWEST := 3.14
+OLDEST := $(shell sed -n 's/^min_python = //p' settings.ini)
+ENVS ?= .envs
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-all docs lock
+.PHONY: demo test test-all test-newest test-oldest docs lock
 
 demo: .venv/.run
 	.venv/bin/mouse-feats demo --out demo
@@ -13,6 +16,24 @@ test: .venv/.dev
 
 test-all: .venv/.heavy .venv/.triton-$(TRITON)
 	tools/check.sh --all
+	$(MAKE) test-newest test-oldest
+
+# What a plain install gives: the newest Python for which all our dependencies have wheels, their
+# newest versions, and no lock.
+test-newest: $(ENVS)/python$(NEWEST)/bin/python | .venv/bin/uv
+	$(call test_in,$(abspath $(<D)),--upgrade)
+
+# The lower bounds in settings.ini, each as an exact version, so that a false one cannot install.
+test-oldest: $(ENVS)/python$(OLDEST)/bin/python | .venv/bin/uv
+	grep -E '^[a-z_]*requirements =' settings.ini | grep -oE '[^ ]+>=[^ ]+' | sed 's/>=/==/' > $(ENVS)/oldest.txt
+	$(call test_in,$(abspath $(<D)),--constraint $(ENVS)/oldest.txt)
+
+# Install the package and its extras, with the options $(2), beside the Python in the folder $(1).
+define test_in
+.venv/bin/uv pip install --quiet --python $(1)/python $(2) --editable '.[bench,browser,excel,lightning,sleap]' pytest pytest-xdist hypothesis ipykernel
+PATH="$(1):$$PATH" python -m pytest -n 2 --dist loadfile -m "not slow"
+$(1)/mouse-feats demo --out $(1)/../demo
+endef
 
 # The site shows each notebook's source and stored outputs, and runs nothing: see skip_procs in
 # settings.ini. nbdev_docs would write its own README.md, and install a missing Quarto with sudo.
@@ -25,11 +46,20 @@ docs: .venv/.dev
 	mv _proc/_docs _docs
 
 # Pin what .venv holds now. The build tag of torch is dropped, so each machine takes its own build.
-lock: .venv/.heavy
+lock: .venv/.heavy | .venv/bin/uv
 	.venv/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
+
+.venv/bin/uv: | .venv/bin/python
+	$(PIP) uv
+
+# uv finds or downloads a Python. Where there is micromamba, the Python comes from conda-forge.
+$(ENVS)/python%/bin/python: | .venv/bin/uv
+	if command -v micromamba >/dev/null; \
+	then micromamba create --quiet --yes --prefix $(abspath $(ENVS))/python$* --channel conda-forge python=$*; \
+	else .venv/bin/uv venv --python $* $(ENVS)/python$*; fi
 
 .venv/.run: settings.ini requirements.lock | .venv/bin/python
 	$(PIP) --editable .
