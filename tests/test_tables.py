@@ -142,7 +142,7 @@ def test_only_bouts_are_written_over(saved, tmp_path):
         with pytest.raises(DataError, match="not a bouts file"):
             write_bouts(bouts, path := saved(content))
         assert path.read_bytes() == content
-    with pytest.raises(DataError, match="written as CSV"):
+    with pytest.raises(DataError, match="bouts are CSV"):
         write_bouts(bouts, tmp_path / "bouts.xlsx")
 
 
@@ -218,7 +218,7 @@ def test_times_in_a_workbook(saved):
         (b"a,A \n1,2\n", "two columns called 'a'"),
         (b"x,y\n1\n", "has no column a"),
         (b"\x89HDF\r\n\x1a\n\0\0", "not text"),
-        (b"a\n\x81\x8d", "encoding"),
+        (b"a\n\x81\x8d\n", "encoding"),
         (b"\xd0\xcf\x11\xe0", r"\.xls\)"),
         pytest.param(workbook(BOUTS)[:-40], "not a whole", id="cut workbook"),
         pytest.param(workbook(BOUTS, VIDEOS), "several sheets", id="two sheets"),

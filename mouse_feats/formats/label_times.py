@@ -55,15 +55,15 @@ def check_seconds(labels: Observation, clock: Clock) -> list[str]:
     "A note on the rows of `labels` whose seconds are not those of their frames, if there are any."
     if (given := labels.seconds) is None:
         return []
-    step = next(
-        (s for s in (1, 0.1, 0.01) if not (abs(given / s - (given / s).round()) > 1e-6).any()), 0
-    )
+    rounded = (d for d in range(3) if not (abs(given - given.round(d)) > 1e-9).any())
+    step = 10.0 ** -next(rounded, 3)
     frames = labels.events[["start", "stop"]].to_numpy()
     early, late = (clock.seconds(frames + shift) + shift * step / 2 for shift in (-1.01, 1.01))
     if not (off := ((given < early) | (given > late)).any(axis=1)).any():
         return []
+    rows = listed(labels.events["row"].to_numpy()[off])
     return [
-        f"{labels.source.name}, row {listed(labels.events['row'].to_numpy()[off])}: the seconds are not those "
+        f"{labels.source.name}, row {rows}: the seconds are not those "
         "of the frames in this video, and the frames were used. If the seconds are right, remove "
         "the columns of frames; if the frame rate is wrong, pass --fps."
     ]

@@ -80,6 +80,13 @@ def _stated(names: FileNames) -> dict[bool, list[Behavior]]:
     return stated
 
 # %% ../../nbs/07_formats/16_scoring.ipynb #60b7507d
+def _merged(bouts: Iterable[tuple[Behavior, int, int]]) -> list[tuple[Behavior, int, int]]:
+    spans: defaultdict[Behavior, list[Span]] = defaultdict(list)
+    for behavior, start, stop in bouts:
+        spans[behavior].append((start, stop))
+    return [(behavior, *span) for behavior, own in spans.items() for span in merge_spans(own)]
+
+
 def _score_file(names: FileNames, frames: int, clock: Clock, notes: list[str]) -> Scoring:
     labels, file = names.labels, names.labels.source.name
     events = labels.in_frames(clock).to_dict("records")
@@ -95,6 +102,8 @@ def _score_file(names: FileNames, frames: int, clock: Clock, notes: list[str]) -
             raise DataError(f"{labels.source}, row {event['row']}: {error}") from None
         inside = common_spans([(event["start_frame"], event["stop_frame"])], [(0, frames)])
         bouts += [(behavior, *span) for behavior in found for span in inside]
+    if labels.columns:  # a gap between two rows' times may hold no frame
+        bouts = _merged(bouts)
     last = max((event["stop_frame"] for event in events), default=0)
     notes += check_length(labels, last, frames, clock) + check_seconds(labels, clock)
     unknown = _marked_unscored(events, names.config)
