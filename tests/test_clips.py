@@ -256,3 +256,26 @@ def test_a_bout_of_the_whole_scene_marks_no_animal_and_may_outlast_the_tracks(vi
     shown = decode(tmp_path / "clips" / clips["file"][0])
     assert len(shown) == 5
     assert not any(near(frame, AGENT).any() for frame in shown)
+
+
+def test_padding_and_length_are_in_the_films_time(videos, tmp_path):
+    """Ten frames a second up to frame 10, and two a second after it."""
+    times = np.r_[np.arange(10) / 10, 1 + np.arange(20) / 2]
+    row = {"lab_id": "L", "video_id": 103, "frames_per_second": 10}
+    slowing = write_dataset(tmp_path, [Recording(row, videos.video(103).tracks(), times=times)])
+    clips = cut_clips(slowing, bouts(), tmp_path / "clips", pad_seconds=0.5, progress=False)
+    assert clips.loc[0, ["clip_start_frame", "clip_stop_frame"]].tolist() == [5, 13]
+    with av.open(str(tmp_path / "clips" / clips["file"][0])) as file:
+        assert file.duration / av.time_base == pytest.approx(2, abs=0.01)
+
+
+def test_points_land_on_the_animals_of_a_film_with_wide_pixels(videos, tmp_path):
+    video = videos.video(103)
+    tracks = video.tracks()
+    row = {**video.row, "video_path": str(video.video_path), "pixel_aspect": 2}
+    square = Tracks(tracks.xy * np.float32([2, 1]), tracks.mice, tracks.bodyparts)
+    wide = write_dataset(tmp_path, [Recording(row, square)])
+    clips = cut_clips(wide, bouts(), tmp_path / "clips", pad_seconds=0, progress=False)
+    picture = decode(tmp_path / "clips" / clips["file"][0])[0][BAR:]
+    assert picture.shape[:2] == (384, 768)
+    assert near(under(picture, square.xy[10, 0]), AGENT).mean() > 0.8

@@ -4,7 +4,8 @@ import base64
 import csv
 import json
 import re
-from dataclasses import replace
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,22 +15,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from mouse_feats.behavior.origin import Origin
-from mouse_feats.behavior.predict import predict
-from mouse_feats.behavior.train import train
 from mouse_feats.cli import main
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS
-from mouse_feats.data.simulate import simulate_dataset
+from mouse_feats.data.identity import identify
+from mouse_feats.data.provenance import Provenance, Searched, attach_provenance
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.review import measures
 from mouse_feats.review import report as reporting
-from mouse_feats.review import study as studying
 from mouse_feats.review.effects import effect_size
 from mouse_feats.review.errors import confusion_table, disagreement_table, uncertain_table
 from mouse_feats.review.groups import compare_groups, unit_table
 from mouse_feats.review.measures import animal_table, pair_table
+from mouse_feats.review.plots import plot_time_course
 from mouse_feats.review.report import report
 from mouse_feats.review.study import load_study
 
@@ -44,14 +43,24 @@ def table(*rows, **columns):
 
 
 def dataset(root, *rows, mice=2, **facts):
-    """Videos 1, 2, ... of 100 frames at 10 fps. A row may hold `labels` and `xy`."""
+    """Videos 1, 2, ... of 100 frames at 10 fps. A row may hold `labels`, `xy`, `times`."""
     usual = {"lab_id": "A", "frames_per_second": 10, "behaviors_labeled": [ATTACK], **facts}
     recordings = []
     for k, row in enumerate(map(dict, rows), 1):
         xy, labels = row.pop("xy", np.zeros((100, mice, 1, 2), np.float32)), row.pop("labels", None)
         tracks = Tracks(xy, tuple(range(1, xy.shape[1] + 1)), ("nose",))
-        recordings.append(Recording({**usual, "video_id": k, **row}, tracks, labels))
+        times = row.pop("times", None)
+        recordings.append(Recording({**usual, "video_id": k, **row}, tracks, labels, times=times))
     return write_dataset(root, recordings, "test")
+
+
+def predicted(bouts, searched, **model):
+    """`bouts`, as if a model had found them in the videos `searched`."""
+    usual = {"methods": "A model.", "thresholds": dict.fromkeys(bouts["action"], 0.5)}
+    attach_provenance(
+        bouts, Provenance(**usual | {"videos": [*map(Searched.of, searched)]} | model)
+    )
+    return bouts
 
 
 def cells(frame, *columns):
@@ -70,15 +79,40 @@ def test_what_was_not_asked_is_not_a_zero(tmp_path):
     assert np.isnan(animals["mean_length_s"][1])
 
 
-def test_an_action_that_the_model_never_learnt_is_not_a_zero(tmp_path, monkeypatch):
+def test_an_action_that_the_model_never_learnt_is_not_a_zero(tmp_path):
     videos = dataset(tmp_path, {}, behaviors_labeled=[ATTACK, HUDDLE, "mouse1,self,rear"])
     bouts = table((1, ATTACK, 0, 5))
     with pytest.warns(DataWarning, match="no bout in any video.*: huddle, rear"):
         assert load_study(videos, bouts).actions == ["attack", "huddle", "rear"]
-    origin = Origin(methods="A model.", thresholds={"attack": 0.5, "rear": 0.5}, counts=[])
-    monkeypatch.setattr(studying, "_origin", lambda *_: origin)
+    with pytest.warns(DataWarning, match="nothing says that the model knows.*: huddle, rear"):
+        assert load_study(videos, bouts.assign(trained_on=False)).actions == ["attack"]
+    predicted(bouts, videos, thresholds={"attack": 0.5, "rear": 0.5})
     with pytest.warns(DataWarning, match="never learnt them: huddle"):
         assert load_study(videos, bouts).actions == ["attack", "rear"]
+
+
+def test_an_action_that_the_model_failed_to_learn_is_in_no_table(tmp_path):
+    rows = [{"dose": k % 2, "labels": table((0, HUDDLE, 0, 9))} for k in range(4)]
+    videos = dataset(tmp_path, *rows, behaviors_labeled=[ATTACK, HUDDLE])
+    bouts = table((1, ATTACK, 0, 5), (2, HUDDLE, 0, 99), confidence=[0.9, 0.003])
+    model = {"thresholds": {"attack": 0.5, "huddle": 0}, "unlearnt": {"huddle": "its F1 was 0"}}
+    with pytest.warns(DataWarning, match="failed to learn 'huddle'.*its F1 was 0"):
+        made = report(
+            videos, predicted(bouts, videos, **model), tmp_path / "r.html", compare="dose"
+        )
+    assert not any("huddle" in path.read_text() for path in made.folder.glob("*.csv"))
+    assert "its F1 was 0" in made.page.read_text("utf-8")
+    assert "failed to learn (huddle)" in made.methods
+
+
+def test_only_what_was_looked_for_in_a_video_is_a_zero(tmp_path):
+    videos = dataset(tmp_path, {}, {}, behaviors_labeled=[ATTACK, BACK])
+    asked = [(1, 2, "attack")], [(1, 2, "attack"), (2, 1, "attack")]
+    searched = [Searched.of(v, behaviors=own) for v, own in zip(videos, asked, strict=True)]
+    bouts = predicted(table((1, ATTACK, 0, 5)), [], videos=searched)
+    with pytest.warns(DataWarning, match=f"did not look for them: {BACK}"):
+        animals = animal_table(load_study(videos, bouts))
+    assert cells(animals, "video_id", "animal") == [[1, "mouse1"], [2, "mouse1"], [2, "mouse2"]]
 
 
 @pytest.mark.parametrize("named", ["huddle", "all"])
@@ -91,14 +125,11 @@ def test_videos_that_list_nothing_share_what_was_found(tmp_path, named):
     ]
 
 
-def test_videos_that_list_nothing_were_asked_what_the_model_learnt(tmp_path, monkeypatch):
-    class Taught(Origin):
-        behaviors: list[tuple[int, int, str]] = [(1, 2, "huddle"), (2, 2, "rear"), (3, 3, "rear")]
-        undirected: list[str] = ["huddle"]
-
-    origin = Taught(methods="", thresholds={"huddle": 0.5, "rear": 0.5})
-    monkeypatch.setattr(studying, "_origin", lambda *_: origin)
-    study = load_study(dataset(tmp_path, {}, behaviors_labeled=[]), table((1, HUDDLE, 0, 5)))
+def test_videos_that_list_nothing_were_asked_what_the_model_learnt(tmp_path):
+    videos = dataset(tmp_path, {}, behaviors_labeled=[])
+    model = {"thresholds": {"huddle": 0.5, "rear": 0.5}, "undirected": ["huddle"]}
+    model["behaviors"] = [(1, 2, "huddle"), (2, 2, "rear"), (3, 3, "rear")]
+    study = load_study(videos, predicted(table((1, HUDDLE, 0, 5)), videos, **model))
     assert cells(animal_table(study), "animal", "bouts") == [["mouse1+mouse2", 1], ["mouse2", 0]]
 
 
@@ -153,7 +184,7 @@ def test_bins_match_a_count_of_frames(windowed, rows, width):
 
 @given(bout_rows)
 def test_confusions_and_disagreements_add_up_to_the_frames(windowed, rows):
-    study = load_study(windowed, table(*rows))
+    study = load_study(windowed, table(*rows, confidence=1))
     confusions, worst = confusion_table(study), disagreement_table(study, 100)
     labels = [(1, ATTACK, 5, 40), (1, HUDDLE, 30, 60), (1, BACK, 70, 95)]
     for action, whats in (("attack", [ATTACK, BACK]), ("huddle", [HUDDLE])):
@@ -209,20 +240,112 @@ def test_pairs_and_per_mouse_columns(tmp_path):
     assert len(unit_table(study, "mouse2_sex").query("action == 'attack'")) == 3
 
 
+def moving(seed, frames=100):
+    return np.random.default_rng(seed).uniform(0, 99, (frames, 2, 1, 2)).astype(np.float32)
+
+
 def test_bias_comes_only_from_what_the_model_never_saw_and_counts_once(tmp_path):
-    rows = [{"dose": dose, "labels": table((0, ATTACK, 0, 20))} for dose in (0, 0, 5)]
+    labels = table((0, ATTACK, 0, 20))
+    rows = [{"dose": d, "labels": labels, "xy": moving(k)} for k, d in enumerate((0, 0, 5))]
+    videos = dataset(tmp_path, *rows)
     bouts = table((1, ATTACK, 0, 30), (2, ATTACK, 0, 90), (3, ATTACK, 0, 10))
     bouts = bouts.assign(trained_on=[False, True, False], out_of_fold=[False, False, True])
-    study = load_study(dataset(tmp_path, *rows), bouts)
     names = "reference_bias", "reference_bias_videos", "bias", "bias_videos"
-    assert cells(compare_groups(study, "dose"), *names)[0] == [0.5, 1, -0.5, 1]
 
+    def bias():
+        return cells(compare_groups(load_study(videos, bouts), "dose"), *names)[0]
+
+    assert bias() == [0.5, 1, -0.5, 1]
+
+    # The run's video 7 is the study's third. Its videos 1 and 9 are not at hand, whatever the ids.
     count = {"lab_id": "A", "action": "attack", "true_seconds": 2}
-    counts = [{**count, "video_id": k, "predicted_seconds": s} for k, s in ((3, 1), (9, 4))]
-    facts = {k: {"dose": 5.0} for k in (3, 9)}
-    origin = Origin(methods="", thresholds={"attack": 0.5}, counts=counts, facts=facts)
-    study = replace(study, origin=origin)
-    assert cells(compare_groups(study, "dose"), *names)[0] == [0.5, 1, 0.25, 2]
+    counts = [{**count, "video_id": k, "predicted_seconds": s} for k, s in ((7, 1), (9, 4), (1, 8))]
+    tracks = {k: Tracks(moving(seed), (1, 2), ("nose",)) for k, seed in ((7, 2), (9, 9), (1, 8))}
+    predicted(bouts, videos, counts=counts, counted={k: identify(t) for k, t in tracks.items()})
+    assert bias() == [0.5, 1, -0.5, 1]
+
+    row = {"lab_id": "A", "video_id": 40, "frames_per_second": 10, "dose": 5}
+    write_dataset(tmp_path, [Recording(row, tracks[9])], "pilot")
+    assert bias() == [0.5, 1, 0.25, 2]
+
+
+def test_labels_count_only_the_time_that_was_scored_and_are_not_scored(tmp_path):
+    """Of ten seconds, 2 to 4 and 7 to 9 were scored. The attack is from 7.5 to 8.5."""
+    row = {"scored_frames": [[20, 40], [70, 90]], "labels": table((0, ATTACK, 75, 85))}
+    videos = dataset(tmp_path, row, {}, {"labels": table()}, behaviors_labeled=[ATTACK, BACK])
+    with pytest.warns(DataWarning, match="nobody labelled them: videos 2") as caught:
+        made = report(videos, videos.bouts(), tmp_path / "r.html", bin_seconds=2)
+    assert len(caught) == 1
+    measured = "video_id", "observed_s", "percent_time", "latency_s", "censored"
+    assert cells(made.tables["animals"], *measured) == [
+        [1, 4, 25, 2.5, False],
+        [1, 4, 0, 4, True],
+        *[[3, 10, 0, 10, True]] * 2,
+    ]
+    bins = made.tables["bins"].query("video_id == 1 and animal == 'mouse1'")
+    assert cells(bins, "bin_start_s", "observed_s", "percent_time") == [
+        [2, 2, 0],
+        [6, 1, 50],
+        [8, 1, 50],
+    ]
+    assert made.tables["videos"]["observed_s"].tolist() == [4, 10]
+    assert "scores" not in made.tables
+    assert "F1" not in made.methods + made.page.read_text("utf-8").split("<img")[0]
+    line = plot_time_course(bins, "attack").axes[0].lines[0]
+    assert_allclose(line.get_ydata(), [0, np.nan, 50, 50])
+
+
+def test_a_model_watches_a_pair_only_while_both_are_there(tmp_path):
+    """The partner comes at 20 s, is lost from 30 to 41, is away from 60 to 80, and leaves at 90."""
+    xy, rear = moving(0, 1000), "mouse1,self,rear"
+    xy[:3] = xy[-4:] = np.nan
+    xy[:200, 1] = xy[300:410, 1] = xy[600:800, 1] = xy[900:, 1] = np.nan
+    videos = dataset(tmp_path, {"xy": xy}, behaviors_labeled=[ATTACK, BACK, rear])
+    bouts = predicted(table((1, ATTACK, 10, 20), (1, ATTACK, 320, 420), (1, rear, 50, 60)), videos)
+    with pytest.warns(DataWarning, match="not watched are left out"):
+        made = report(videos, bouts, tmp_path / "r.html", bin_seconds=20)
+    assert cells(made.tables["animals"], "observed_s", "percent_time", "bouts", "latency_s") == [
+        [50, 20, 1, 12],
+        [100, 1, 1, 5],
+        [50, 0, 0, 50],
+    ]
+    bins = made.tables["bins"].query("animal == 'mouse2'")
+    assert cells(bins, "bin_start_s", "observed_s") == [[20, 20], [40, 20], [80, 10]]
+    assert "an animal was absent, in 1 video" in made.methods
+    assert page_data(made.page)["videos"][0]["rows"][0][4] == [0, 20e3, 40e3, 20e3, 10e3, 10e3]
+
+
+def test_seconds_are_the_films(tmp_path):
+    """Ten frames a second for 5 s, and then five. Frames 55 to 60 are from 6 to 7 s."""
+    times = np.r_[np.arange(50) / 10, 5 + np.arange(50) / 5]
+    row = {"times": times, "trial_start_s": 4, "trial_stop_s": 12}
+    videos = dataset(tmp_path, {**row, "labels": table((0, ATTACK, 55, 70))}, row)
+    bouts = table((1, ATTACK, 55, 60), (2, ATTACK, 65, 66), confidence=0.5)
+    made = report(videos, bouts, tmp_path / "r.html", bin_seconds=2.5)
+    tables = made.tables
+    assert cells(tables["animals"], "observed_s", "total_s", "latency_s")[0] == [8, 1, 2]
+    assert tables["bins"]["total_s"].tolist()[:4] == [0.5, 0.5, 0, 0]
+    assert_allclose(cells(tables["disagreements"], "start_s", "stop_s", "seconds"), [[7, 9, 2]])
+    assert_allclose(tables["confusions"]["seconds"], [2, 1])
+    assert page_data(made.page)["videos"][0]["rows"][0][2] == [6000, 1000]
+    stretch = uncertain_table(load_study(videos, bouts), seconds=2)
+    assert cells(stretch, "start_frame", "stop_frame") == [[60, 70]]
+
+
+def test_a_genotype_shows_unchanged(tmp_path):
+    videos = dataset(tmp_path / "data", *({"genotype": text} for text in ("-/-", "+/+", "+/-")))
+    made = report(videos.root, table((1, ATTACK, 0, 5)), tmp_path / "r.html", compare="genotype")
+    assert cells(made.tables["groups"], "group", "reference")[:2] == [
+        ["+/-", "+/+"],
+        ["-/-", "+/+"],
+    ]
+    assert "against +/+, with" in made.page.read_text("utf-8")
+    assert "<td>-/-</td>" in made.page.read_text("utf-8")
+
+
+def test_a_report_imports_no_torch():
+    code = "import sys, mouse_feats.review.report; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("shared", [0, 6])
@@ -279,21 +402,6 @@ def test_six_columns_no_run_and_maybe_no_labels_or_bouts(tmp_path, capsys, label
     ]
     assert (tmp_path / "r_tables/scores.csv").exists() == (labels is not None)
     assert len(page_data(tmp_path / "r.html")["videos"]) == 2
-
-
-def test_the_run_fills_in_the_methods(tmp_path):
-    videos = simulate_dataset(
-        tmp_path / "data", videos_per_lab=2, test_videos_per_lab=1, seconds=10
-    )
-    small = {"steps": 2, "batch_size": 2, "model": {"width": 8, "depth": 2}, "actions": ["sniff"]}
-    run = train(videos, tmp_path / "run", small, progress=False)
-    bouts = predict(run, tmp_path / "data", progress=False)
-    made = report(tmp_path / "data", bouts, tmp_path / "r.html", run=tmp_path / "run")
-    assert Origin.of(run).methods in made.methods
-    assert "[Say here" not in made.methods
-    assert (
-        set(made.tables["animals"]["action"]) == set(made.tables["scores"]["action"]) == {"sniff"}
-    )
 
 
 def test_nothing_listed_and_nothing_found(tmp_path):

@@ -28,7 +28,8 @@ def _export(args: Namespace) -> None:
     "Write bouts as a BORIS project or per-frame tables, to correct and import again."
     from mouse_feats.formats.exporter import export_bouts
 
-    paths = export_bouts(args.dataset, args.bouts, args.out, **given(args, "to split overwrite"))
+    flags = given(args, "to split overwrite include_labelled")
+    paths = export_bouts(args.dataset, args.bouts, args.out, **flags)
     print(f"Wrote {paths[0]}." if len(paths) == 1 else f"Wrote {len(paths)} tables to {args.out}.")
 
 
@@ -40,6 +41,8 @@ def _add_export(commands: Commands) -> None:
     to = "one BORIS project (default), or a table of 0 and 1 for each video"
     add("--to", choices=["boris", "frames"], help=to)
     add("--out", metavar="DIR", required=True, help="the folder to write to")
+    text = "write predictions for labelled videos too (default: their labels are kept)"
+    add("--include-labelled", action="store_true", help=text)
 
 
 def add_commands(commands: Commands) -> None:

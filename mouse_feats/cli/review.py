@@ -6,9 +6,9 @@
 __all__ = ['add_commands']
 
 # %% ../../nbs/13_cli/03_review.ipynb #3bbbf890
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 
-from .options import Commands, add_command, add_flag, given
+from .options import POSE_FLAGS, Commands, add_command, add_flag, given
 
 # %% ../../nbs/13_cli/03_review.ipynb #87115711
 def _report(args: Namespace) -> None:
@@ -16,7 +16,8 @@ def _report(args: Namespace) -> None:
     from mouse_feats.review.report import report
 
     flags = given(args, "split compare reference bin_seconds run clips actions undirected")
-    print(report(args.dataset, args.bouts, args.out, **flags))
+    *videos, bouts = [args.dataset, args.bouts, *args.more]
+    print(report(videos, bouts, args.out, **flags, **given(args, POSE_FLAGS)))
 
 
 def _clips(args: Namespace) -> None:
@@ -32,10 +33,12 @@ def _clips(args: Namespace) -> None:
 # %% ../../nbs/13_cli/03_review.ipynb #396eb5a3
 def _add_report(commands: Commands) -> None:
     example = "report demo/data demo/bouts.csv --out demo/report.html --compare condition"
-    parser = add_command(commands, "report", _report, example, "actions", split="test")
+    parser = add_command(commands, "report", _report, example, f"actions {POSE_FLAGS}", "test")
     add = parser.add_argument
-    add("dataset", metavar="DATASET", help="the videos that the bouts are in")
+    text = "the dataset that the bouts are in, or the pose files or folders that were predicted"
+    add("dataset", metavar="DATASET|POSE...", help=text)
     add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
+    add("more", nargs="*", default=(), help=SUPPRESS)  # with several pose files, the bouts are last
     text = "the page to write; its tables go into REPORT_tables, beside it"
     add("--out", metavar="REPORT.html", required=True, help=text)
     text = "group animals by this column of the dataset; sex stands for mouse1_sex, mouse2_sex..."
@@ -45,7 +48,7 @@ def _add_report(commands: Commands) -> None:
     text = "the length of a time bin (default: a round one that gives up to ten)"
     add("--bin-seconds", metavar="SECONDS", type=float, help=text)
     add_flag(parser, "undirected")
-    add("--run", metavar="RUN", help="the model (default: as predict noted beside the bouts)")
+    add("--run", metavar="RUN", help="the model, if the bouts have lost their .run.json file")
     add("--clips", metavar="DIR", help="clips to link (default: clips, beside the page or bouts)")
 
 

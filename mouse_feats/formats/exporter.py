@@ -6,12 +6,14 @@
 __all__ = ['export_bouts']
 
 # %% ../../nbs/07_formats/19_exporter.ipynb #e2ee22af
+import itertools
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +21,14 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import DataError, DataWarning, listed, suggest
-from ..core.files import PathLike, atomic_file, written_together
-from mouse_feats.data.bouts import (
-    BOUT_COLUMNS,
-    UNKNOWN,
-    Behavior,
-    frame_states,
-    mouse_number,
-    read_bouts,
-)
+from ..core.files import PathLike, atomic_file, repair, written_together
+from ..data.bouts import UNKNOWN, Behavior, frame_states, mouse_number
 from ..data.dataset import Dataset, open_split
+from ..data.join import Joined, join_bouts
 from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.tables import write_table
 from ..data.video import Video, check_name
+from ..data.watched import by_model, sought, watched
 from .boris import UNSCORED
 from .labels import label_format
 
@@ -67,59 +64,94 @@ def _video_names(videos: Dataset) -> dict[int, str]:
         names |= {k: str(k) for k in shared}
 
 # %% ../../nbs/07_formats/19_exporter.ipynb #a795c451
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Scored:
-    "One video's bouts, merged where they touch, and the names that it is written under."
+    "One video's bouts, merged where they touch, the frames that are `known`, and its names."
 
     video: Video
     name: str
-    animals: dict[int, str]
     spans: dict[Behavior, list[Span]]
+    known: Sequence[Span]
 
     @property
     def unscored(self) -> list[Span]:
-        return without([(0, self.video.n_frames)], self.video.scored)
+        return without([(0, self.video.n_frames)], self.known)
+
+    @cached_property
+    def animals(self) -> dict[int, str]:
+        named = (
+            mouse_number(column.removesuffix("_name"))
+            for column in self.video.row
+            if column.endswith("_name") and self.video.fact(column)
+        )
+        mice = {k for behavior in (*self.spans, *self.video.labeled) for k in behavior[:2]}
+        return _animal_names(self.video, mice | set(filter(None, named)))
 
     def names(self, behavior: Behavior) -> tuple[str, str, str]:
         agent, target, action = behavior
         return self.animals[agent], "self" if agent == target else self.animals[target], action
 
+# %% ../../nbs/07_formats/19_exporter.ipynb #d8961ccc
+def _scored(joined: Joined, video: Video, name: str) -> _Scored:
+    table, model = joined.bouts, joined.provenance
+    rows = table[table["video_id"] == video.video_id]
+    rows = rows[~rows["action"].isin([*model.unlearnt] if model else [])]
+    if (stop := rows["stop_frame"].max()) > video.n_frames:
+        raise DataError(
+            f"{joined.source} has a bout that stops at frame {stop}, but video {video.video_id} "
+            f"has {video.n_frames} frames. Check that the bouts are of this dataset."
+        )
+    asked = [video.canonical(behavior) for behavior in sought(joined, video)]
+    found = {behavior: merge_spans(own) for behavior, own in video.by_behavior(rows).items()}
+    if not by_model(joined):
+        if len(table) and not joined.are_labels:
+            asked = [b for b in asked if (table["action"] == b.action).any()]
+        return _Scored(video, name, {b: found.get(b, []) for b in asked} | found, video.scored)
+    seen = {b: own for b, own in watched(joined, video, video.tracks(), asked).items() if own}
+    known = merge_spans(itertools.chain(*seen.values(), *found.values()))
+    return _Scored(video, name, {b: found.get(b, []) for b in seen} | found, known)
 
-def _gather(videos: Dataset, bouts: pd.DataFrame) -> list[_Scored]:
-    actions, names = set(bouts["action"]), _video_names(videos)
-    found: dict[int, dict[Behavior, list[Span]]] = {
-        v.video_id: {v.canonical(b): [] for b in v.labeled if b.action in actions or not actions}
-        for v in videos
-    }
-    for video_id, agent, target, action, start, stop in bouts[BOUT_COLUMNS].to_numpy().tolist():
-        video = videos.video(video_id)
-        if stop > video.n_frames:
-            raise DataError(
-                f"A bout of '{action}' stops at frame {stop}, but video {video_id} has "
-                f"{video.n_frames} frames. Check that the bouts are of this dataset."
-            )
-        behavior = video.canonical(Behavior.parse(agent, target, action))
-        found[video_id].setdefault(behavior, []).append((start, stop))
-    scored = []
-    for video in videos:
-        if spans := {b: merge_spans(own) for b, own in found[video.video_id].items()}:
-            named = (
-                mouse_number(column.removesuffix("_name"))
-                for column in video.row
-                if column.endswith("_name") and video.fact(column)
-            )
-            mice = {k for b in (*spans, *video.labeled) for k in b[:2]} | set(filter(None, named))
-            scored.append(_Scored(video, names[video.video_id], _animal_names(video, mice), spans))
-    if not scored:
-        raise DataError(f"There are no bouts to export for {videos.table_path}. Check the bouts.")
-    if left := [names[video_id] for video_id, spans in found.items() if not spans]:
-        message = f"No bouts, and nothing is known to have been looked for, in: {listed(left)}."
-        warnings.warn(f"{message} They were left out.", DataWarning, stacklevel=3)
+# %% ../../nbs/07_formats/19_exporter.ipynb #0ac51860
+def _around_labels(one: _Scored) -> _Scored | None:
+    "`one` with its video's labels in the scored frames; `None` if it has nothing to add to them."
+    video, labels = one.video, one.video.bouts()
+    if labels is None or not video.scored:
+        return one
+    theirs, spans = video.by_behavior(labels), {}
+    looked_for = {*map(video.canonical, video.labeled), *theirs}
+    if not without(one.known, video.scored) or looked_for - one.spans.keys():
+        return None
+    for behavior in looked_for:
+        labelled = common_spans(merge_spans(theirs.get(behavior, [])), video.scored)
+        spans[behavior] = merge_spans([*labelled, *without(one.spans[behavior], video.scored)])
+    return replace(one, spans=one.spans | spans, known=merge_spans([*one.known, *video.scored]))
+
+# %% ../../nbs/07_formats/19_exporter.ipynb #d3ca8b0d
+_LABELLED = "Left out, so that their labels are kept (--include-labelled exports the predictions)"
+
+
+def _gather(dataset: Dataset, joined: Joined, include_labelled: bool) -> list[_Scored]:
+    names, model = _video_names(dataset), joined.provenance
+    every = [_scored(joined, video, names[video.video_id]) for video in joined.videos]
+    if not (scored := [one for one in every if one.spans]):
+        raise DataError(f"There are no bouts to export for {dataset.table_path}. Check the bouts.")
+    notes = {"Left out, as nothing was looked for in them": [o.name for o in every if not o.spans]}
+    notes["Left out, as the model failed to learn them"] = sorted(model.unlearnt) if model else []
+    if by_model(joined) and not include_labelled:
+        kept = {one.name: _around_labels(one) for one in scored}
+        if any(kept.values()):  # or else it is the labelled videos that are wanted
+            notes[_LABELLED] = [name for name, one in kept.items() if one is None]
+            notes["These videos have their own labels, in the time that was scored"] = [
+                one.name for one in scored if kept[one.name] not in (None, one)
+            ]
+            scored = [one for one in kept.values() if one]
+    for note in (*joined.notes, *(f"{a}: {listed(b)}." for a, b in notes.items() if b)):
+        warnings.warn(note, DataWarning, stacklevel=3)
     return scored
 
 # %% ../../nbs/07_formats/19_exporter.ipynb #2ba6c567
 def _frame_table(scored: _Scored) -> pd.DataFrame:
-    frames, known = np.arange(scored.video.n_frames), scored.video.scored
+    frames, known = np.arange(scored.video.n_frames), scored.known
     columns: dict[str, Any] = {"frame": frames}
     for behavior, spans in scored.spans.items():
         states = frame_states(spans, known, frames)
@@ -142,10 +174,9 @@ def _boris_observation(scored: _Scored, date: str) -> dict[str, Any]:
     states = {scored.names(behavior): spans for behavior, spans in scored.spans.items()}
     states["", "", UNSCORED] = scored.unscored
     events = sorted(
-        (round(frame / video.fps, digits), agent, action, target, "")
+        (round(time, digits), agent, action, target, "")
         for (agent, target, action), spans in states.items()
-        for span in spans
-        for frame in span
+        for time in video.clock.seconds(np.ravel(spans)).tolist()
     )
     film = video.video_path.resolve().as_posix() if video.video_path else f"{scored.name}.mp4"
     return {
@@ -161,7 +192,7 @@ def _boris_observation(scored: _Scored, date: str) -> dict[str, Any]:
         "visualize_waveform": False,
         "close_behaviors_between_videos": False,
         "media_info": {
-            "length": {film: round(video.n_frames / video.fps, digits)},
+            "length": {film: round(video.clock.duration([(0, video.n_frames)]), digits)},
             "fps": {film: video.fps},
             "hasVideo": {film: True},
             "hasAudio": {film: False},
@@ -169,7 +200,7 @@ def _boris_observation(scored: _Scored, date: str) -> dict[str, Any]:
         },
     }
 
-
+# %% ../../nbs/07_formats/19_exporter.ipynb #ba27cdfb
 def _boris_project(videos: list[_Scored], name: str) -> dict[str, Any]:
     date = datetime.now().isoformat(timespec="seconds")
     subjects = list(dict.fromkeys(animal for one in videos for animal in one.animals.values()))
@@ -215,7 +246,7 @@ def _check_free(paths: list[Path], kind: str, overwrite: bool) -> None:
                 "with --overwrite."
             )
 
-
+# %% ../../nbs/07_formats/19_exporter.ipynb #dcec3a74
 def export_bouts(
     videos: Dataset | PathLike,
     bouts: pd.DataFrame | PathLike,
@@ -224,21 +255,18 @@ def export_bouts(
     to: str = "boris",
     split: str | None = None,
     overwrite: bool = False,
+    include_labelled: bool = False,
 ) -> list[Path]:
     """Write `bouts` into the folder `out`, and return the files: one project, `<split>.boris`, or
-    with `to="frames"` a table of 0 and 1 for each video, `<video name>.csv`."""
+    with `to="frames"` a table of 0 and 1 for each video, `<video name>.csv`.
+
+    A model's bouts are written only where nobody has scored, unless all the videos are scored or
+    `include_labelled` is set."""
     if to not in ("boris", "frames"):
         raise DataError(f"Bouts cannot be exported to '{to}'. {suggest(to, ['boris', 'frames'])}")
     dataset = open_split(videos, split, "test")
-    scored = _gather(dataset, table := read_bouts(bouts))
-    labelled = [one.name for one in scored if one.video.annotation_path.exists()]
-    if labelled and "trained_on" in table:  # a column of predictions only
-        warnings.warn(
-            f"Predictions are exported for videos that have labels: {listed(labelled)}. To keep "
-            "those labels, leave these videos out when you import the corrections.",
-            DataWarning,
-            stacklevel=2,
-        )
+    scored = _gather(dataset, join_bouts(dataset, bouts), include_labelled)
+    repair(out)
     if to == "boris":
         _check_free(paths := [Path(out, f"{dataset.split}.boris")], "boris-project", overwrite)
         project = json.dumps(_boris_project(scored, dataset.split))

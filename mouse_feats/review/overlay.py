@@ -20,6 +20,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..behavior.facts import animal_name, is_simulated, short_text
 from ..data.bouts import Behavior
+from ..data.clock import Clock
 from mouse_feats.data.drawing import (
     AGENT_COLOR,
     OTHER_COLOR,
@@ -27,7 +28,7 @@ from mouse_feats.data.drawing import (
     draw_skeleton,
     skeleton_edges,
 )
-from ..data.film import open_film, points_fit, some_points, stated_size
+from ..data.film import film_tracks, open_film, points_fit, some_points, stated_size
 from ..data.tracks import Tracks
 from ..data.video import Video
 from ..video.reader import VideoReader
@@ -97,7 +98,7 @@ def _tag_places(xy: NDArray[Any], fps: float) -> tuple[NDArray[Any], NDArray[Any
 class Scene:
     """A video's tracks and its film, or else a plain arena, checked against each other.
 
-    A bare video file has no `tracks`. `n_frames` is the film's length, where there is one.
+    A bare video file has no `tracks`. `n_frames` and `clock` are the film's, where there is one.
     """
 
     def __init__(self, video: Video | Path) -> None:
@@ -106,9 +107,11 @@ class Scene:
         self.tracks: Tracks | None = None
         if isinstance(video, Path):
             self._film = VideoReader(video)
-            self.fps, self._facts = self._film.fps, [short_text(video.stem, 24)]
+            self.clock, aspect = Clock(self._film.fps, self._film.times), self._film.pixel_aspect
+            self._facts = [short_text(video.stem, 24)]
         else:
-            self._video, self.fps, self.tracks = video, video.fps, video.tracks()
+            self._video, self.clock, self.tracks = video, video.clock, film_tracks(video)
+            aspect = float(video.fact("pixel_aspect") or 1)
             self._facts = [short_text(video.fact("video_name") or f"video {video.video_id}", 24)]
             self._facts += ["simulated"] * is_simulated(video)
             if video.video_path is not None:
@@ -119,7 +122,8 @@ class Scene:
         if self._film is not None:
             self.n_frames = len(self._film)
             self._corner, extent = np.zeros(2), np.array(self._film.size[::-1])
-        shown = extent * np.clip(extent.max(), _NARROWEST, _WIDEST) / extent.max()
+        shown = extent * np.array([aspect, 1])
+        shown *= np.clip(shown.max(), _NARROWEST, _WIDEST) / shown.max()
         width, height = (max(2 * round(side / 2), 2) for side in shown.tolist())
         self._size, self._scale = (width, height), np.array([width, height]) / extent
 
@@ -150,7 +154,7 @@ class Scene:
         roles = ("agent: ", "target: ") if directed else ("", "")
         tags = [_tag(roles[k] + self._name(m), "black", colors[k]) for k, m in enumerate(cast)]
         if cast:
-            places, away = _tag_places(xy[:, slots], self.fps)
+            places, away = _tag_places(xy[:, slots], self.clock.fps)
         for t, picture in enumerate(self._pictures(shown)):
             for other in np.delete(xy[t], slots, axis=0):
                 draw_skeleton(picture, other, edges, OTHER_COLOR, width=1)
@@ -196,7 +200,7 @@ class Scene:
             image.paste(picture, ((width - picture.width) // 2, _BAR))
             image.paste(badge, (width - 12 - badge.width, 7))
             pen, now = ImageDraw.Draw(image), along(frame + 0.5)
-            minutes, tenths = divmod(round(10 * frame / self.fps), 600)
+            minutes, tenths = divmod(round(10 * float(self.clock.seconds(frame))), 600)
             clock = f"{minutes}:{tenths / 10:04.1f} · frame {frame}"
             pen.text((width - 12, 51), clock, OTHER_COLOR, _font(13), "rs")
             pen.rectangle((now - 1, 57, now + 1, 72), "white")
