@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['Animal', 'fact_text', 'short_text', 'animal_name', 'is_simulated', 'column_names', 'column_values', 'role_names',
-           'animals_in']
+           'animals_in', 'linked', 'animal_groups']
 
 # %% ../../nbs/04_behavior/01_facts.ipynb #4c5a3684
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..data.video import Video
@@ -112,3 +113,20 @@ def animals_in(videos: Sequence[Video]) -> list[set[Animal]]:
         | {(video.lab_id, name) for name in map(str.casefold, video.names) if name not in roles}
         for video, own in zip(videos, ids, strict=True)
     ]
+
+# %% ../../nbs/04_behavior/01_facts.ipynb #19070741
+def linked(keys: Sequence[Hashable], values: Sequence[Iterable[Hashable]]) -> list[int]:
+    "Group numbers, from 0, shared by the rows that a chain of equal `keys` or `values` links."
+    groups = np.arange(len(keys))
+    first: dict[Hashable, int] = {}
+    for k, (key, own) in enumerate(zip(keys, values, strict=True)):
+        met = groups[[first.setdefault(value, k) for value in ((key,), *own)] + [k]]
+        groups[np.isin(groups, met)] = met.min()
+    numbers: list[int] = np.unique(groups, return_inverse=True)[1].tolist()
+    return numbers
+
+
+def animal_groups(videos: Sequence[Video]) -> dict[int, int]:
+    "For each video's id, a number that it shares with the videos that its animals link it to."
+    ids = [video.video_id for video in videos]
+    return dict(zip(ids, linked(ids, animals_in(videos)), strict=True))

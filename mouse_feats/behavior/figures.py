@@ -40,7 +40,7 @@ def _ratio(above: _Floats, below: _Floats) -> _Floats:
     return np.asarray(np.divide(above, below, out=np.full_like(above, np.nan), where=below > 0))
 
 
-def _correlation(x: _Floats, y: _Floats, draws: _Floats) -> _Figure:
+def _correlation(x: _Floats, y: _Floats, draws: _Floats, units: int) -> _Figure:
     "Pearson's r. Two videos always lie on a line, so it takes three, and they count as one."
     videos = len(set(zip(x, y, strict=True)))  # videos in which nothing happened are one point
     scales = [1e-12 * np.square(v).max() for v in (x, y)]  # less variance than this is rounding
@@ -50,15 +50,16 @@ def _correlation(x: _Floats, y: _Floats, draws: _Floats) -> _Figure:
     vx, vy = xx - mx * mx, yy - my * my
     defined = (vx > scales[0]) & (vy > scales[1]) & (np.count_nonzero(draws, axis=1) > 2)
     r = _ratio(xy - mx * my, np.sqrt(np.where(defined, vx * vy, 0)))
-    return _Figure(r.clip(-1, 1), videos - 2)
+    return _Figure(r.clip(-1, 1), min(videos - 2, units))
 
 
-def _figures(videos: pd.DataFrame, draws: _Floats) -> dict[str, _Figure]:
-    "The figures of one action, from its counts in each of `videos`."
+def _figures(videos: pd.DataFrame, draws: _Floats, units: NDArray[np.intp]) -> dict[str, _Figure]:
+    "The figures of one action, from its counts in each of `videos`, which are drawn as `units`."
+    draws = draws[:, units]
     count = {name: videos[name].to_numpy(float) for name in videos}
 
     def pooled(above: _Floats, below: _Floats, minus: int = 0) -> _Figure:
-        return _Figure(_ratio(draws @ above, draws @ below) - minus, int((below > 0).sum()))
+        return _Figure(_ratio(draws @ above, draws @ below) - minus, len({*units[below > 0]}))
 
     tp, fp, fn = count["tp"], count["fp"], count["fn"]
     found = {"precision": pooled(tp, tp + fp), "recall": pooled(tp, tp + fn)}
@@ -68,7 +69,8 @@ def _figures(videos: pd.DataFrame, draws: _Floats) -> dict[str, _Figure]:
         found |= {f"bout_f1_{k}": pooled(2 * count[f"matched_{k}"], bouts) for k in OVERLAPS}
         found["time_bias"] = pooled(count["predicted_seconds"], count["true_seconds"], minus=1)
         found["count_bias"] = pooled(count["predicted_bouts"], count["true_bouts"], minus=1)
-        found["time_r"] = _correlation(count["true_seconds"], count["predicted_seconds"], draws)
+        seconds = count["true_seconds"], count["predicted_seconds"]
+        found["time_r"] = _correlation(*seconds, draws, len({*units}))
     return found
 
 # %% ../../nbs/04_behavior/07_figures.ipynb #5e7eedbe
@@ -89,6 +91,23 @@ def _with_interval(name: str, figure: _Figure) -> dict[str, float]:
         tail = _tail(figure.videos)
         low, high = np.nanquantile(others, [tail, 1 - tail])
     return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}
+
+# %% ../../nbs/04_behavior/07_figures.ipynb #296c457e
+def _units(
+    counts: pd.DataFrame, videos: pd.Series, strata: NDArray[np.intp]
+) -> tuple[NDArray[np.intp], list[str]]:
+    "A number for each of `videos`, shared by those that are drawn together; and notes on that."
+    units, notes = pd.DataFrame({"stratum": strata, "unit": pd.factorize(videos, sort=True)[0]}), []
+    if "animal_group" in counts:
+        groups = videos.map(counts.groupby(str(videos.name))["animal_group"].first())
+        enough = groups.groupby(strata).transform("nunique") >= _FEWEST
+        shared = units["unit"].groupby([strata, groups]).transform("nunique") > 1
+        units["unit"] = units["unit"].mask(enough, units["unit"].groupby(groups).transform("min"))
+        if (shared & enough).any():
+            notes.append("For the intervals, videos that share an animal count as one.")
+        if (shared & ~enough).any():
+            notes.append("Intervals hold for these animals only, which are too few to resample.")
+    return units.groupby(["stratum", "unit"]).ngroup().to_numpy(), notes
 
 # %% ../../nbs/04_behavior/07_figures.ipynb #e09dfca9
 def _mean_of(rows: _Floats) -> _Floats:
@@ -125,10 +144,10 @@ def summarise(
     sums = counts.groupby([*by, video])[columns].sum()
     keys = sums.index.to_frame(index=False)
     strata = np.asarray(keys.groupby(within).ngroup() if within else [0] * len(keys), np.intp)
-    places = keys.groupby([within, video] if within else video).ngroup().to_numpy()
+    places, notes = _units(counts, keys[video], strata)
     draws = _draws(strata[np.unique(places, return_index=True)[1]])
     rows = [np.asarray(own.index) for _, own in keys.groupby(list(by))]
-    found = [_figures(sums.iloc[own], draws[:, places[own]]) for own in rows]
+    found = [_figures(sums.iloc[own], draws, places[own]) for own in rows]
     firsts = [own[0] for own in rows]
     groups = strata[firsts] * balanced
 
@@ -146,7 +165,7 @@ def summarise(
     first = [*by, "precision", "recall", "f1", *frames]
     table = table[[*first, *(name for name in table if name not in first)]]
 
-    sizes, notes = [row["f1"].videos for row in found], []
+    sizes = [row["f1"].videos for row in found]
     if any(0 < size < _FEWEST for size in sizes):
         notes.append(f"A figure that rests on fewer than {_FEWEST} videos has no interval.")
     if any(_FEWEST <= size < _ENOUGH for size in sizes):

@@ -9,7 +9,7 @@ __all__ = ['Split', 'MAYBE_KNOWN_ANIMALS', 'group_videos', 'cross_folds', 'hold_
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise
 
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .config import TrainConfig
-from .facts import animals_in, column_names, column_values
+from .facts import animals_in, column_names, column_values, linked
 from .labels import Timeline, VideoLabels
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..data.spans import common_spans, merge_spans, without
@@ -64,22 +64,11 @@ def _values(labels: Sequence[VideoLabels], column: str) -> list[list[str]]:
     return found
 
 # %% ../../nbs/04_behavior/03_folds.ipynb #2fb82b57
-def _linked(keys: Sequence[Hashable], values: Sequence[Iterable[Hashable]]) -> list[int]:
-    "Group numbers, from 0, shared by the rows that a chain of equal `keys` or `values` links."
-    groups = np.arange(len(keys))
-    first: dict[Hashable, int] = {}
-    for k, (key, own) in enumerate(zip(keys, values, strict=True)):
-        linked = groups[[first.setdefault(value, k) for value in ((key,), *own)] + [k]]
-        groups[np.isin(groups, linked)] = linked.min()
-    numbers: list[int] = np.unique(groups, return_inverse=True)[1].tolist()
-    return numbers
-
-
 def group_videos(
     labels: Sequence[VideoLabels], tracks: Sequence[Hashable], column: str
 ) -> list[int]:
     "A group for each video, shared by those linked through equal `tracks` or values of `column`."
-    groups = _linked(tracks, _values(labels, column) if column else [[] for _ in labels])
+    groups = linked(tracks, _values(labels, column) if column else [[] for _ in labels])
     if not any(groups) and len(set(tracks)) > 1:
         raise DataError(
             f"All the labelled videos are linked through their {column}, so none can be held "
@@ -151,8 +140,14 @@ def hold_out(
         too_many, uneven = held[list(groups)].mean() > 0.5, np.square(shares - free.mean() / count)
         return not held.any(), too_many, (shares == 0).sum(), uneven.sum()
 
-    held = min(map(spared, range(count)), key=faults)[list(groups)]
-    if not held.any():
+    held = min(map(spared, range(count)), key=faults)
+    for amount in amounts[:, : len(actions)].T:  # add a group for each action that has none yet
+        for row in np.flatnonzero(free & (amount > 0)):
+            more = held | (np.arange(len(held)) == row)
+            harmless = not faults(more)[1] and (amounts[~more].any(0) == amounts.any(0)).all()
+            if harmless and not amount[held].any():
+                held = more
+    if not (held := held[list(groups)]).any():
         kinds = f"lab, skeleton or {stratify_by}" if stratify_by else "lab or skeleton"
         raise DataError(
             f"None of the videos {listed(one.video.video_id for one in labels)} can be spared for "
@@ -193,7 +188,7 @@ def _groupings(
     "`groups` joined through ever fewer animals, with none over the `largest` share of a lab."
     animals = animals_in([one.video for one in labels])
     labs = [one.video.lab_id for one in labels]
-    while (joined := _linked(groups, animals)) != list(groups):
+    while (joined := linked(groups, animals)) != list(groups):
         sizes, totals = Counter(zip(labs, joined, strict=True)), Counter(labs)
         merged = Counter(new for new, _ in {*zip(joined, groups, strict=True)})
         crowded = {k for (lab, k), n in sizes.items() if n > max(largest * totals[lab], 1)}

@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 
 from .config import TrainConfig
-from .facts import role_names
+from .facts import animal_groups, role_names
 from .folds import Split, divide, known_animals
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
@@ -173,6 +173,7 @@ def _out_of_fold(run: Run, videos: Dataset, job: Job, progress: bool) -> None:
                 found.unlearnt |= learnt.tuning.unlearnt(lab)
             attach_provenance(bouts, found)
             counts = score(videos, bouts, actions=run.config.actions).counts
+        counts["animal_group"] = counts["video_id"].map(animal_groups(videos))
         learnt.counts = json.loads(counts.to_json(orient="records"))
         note_failures(learnt)
     nameless = [one.model_copy(update={"name": None}) for one in found.videos]
