@@ -82,6 +82,13 @@ def test_dropped_columns_are_named(tmp_path, rows):
     assert pose.notes == (f"These columns were left out: {rows[-2][-1]}.",)
 
 
+def test_a_retyped_name_is_the_same_part(tmp_path):
+    names = ["SNOUT", "snout", "snout.", "snout"]
+    rows = [["frame", "bodypart", "x", "y"], *([k, name, 5, 6] for k, name in enumerate(names))]
+    tracks = read_pose(save(tmp_path / "a.csv", rows)).tracks
+    assert (tracks.bodyparts, tracks.xy.tolist()) == (("snout",), [[[[5, 6]]]] * 4)
+
+
 def test_real_files_of_anipose_and_lightning_pose(shared):
     with pytest.raises(DataError, match="3-D points from Anipose"):
         read_pose(shared / "data/formats/anipose/mouse_paw.csv")
@@ -307,7 +314,10 @@ def simba(**more):
 @pytest.mark.parametrize("form", ["csv", "no index", "german", "parquet"])
 def test_simba_features_of_0_and_1_are_no_actions(tmp_path, form):
     features = ["Low_prob_detections_0.75", "Nest Animal_1 in zone", "Nest Animal_1 facing"]
-    table, path = simba(**dict.fromkeys(features, ATTACK), Attack=ATTACK, Rear=0), tmp_path / "a"
+    table, path = (
+        simba(**dict.fromkeys(features, ATTACK), Attack=ATTACK, Rear=0, by="AB"),
+        tmp_path / "a",
+    )
     if form == "parquet":
         table.to_parquet(path)
     else:
@@ -401,6 +411,19 @@ def test_ethovision_exports(tmp_path, form, unit, cm):
     assert "5.5 s into the video" in pose.notes[0]
     assert labels.actions == ("Movement", "Groom")
     assert spans(labels) == [["Movement", 10, 20], ["Groom", 30, 40]]
+
+
+def test_ethovision_measures_are_no_labels_while_the_subject_is_not_found(tmp_path):
+    rows = [
+        ["Trial time", "X center", "Y center", "Elongation", "Shape", "Rear"],
+        ["s", "cm", "cm"],
+    ]
+    rows += [
+        [k / 25, *(["-"] * 4 if k < 250 else [1, 2, 0.7, 0.7]), int(k > 279)] for k in range(300)
+    ]
+    (labels,) = read_observations(save(tmp_path / "a.csv", rows))
+    assert (labels.actions, spans(labels)) == (("Rear",), [["Rear", 280, 300]])
+    assert labels.scored_frames(Clock(25), 300) == [(0, 300)]
 
 
 def test_ethovision_sample(shared):

@@ -7,8 +7,10 @@ __all__ = ['PIX_PER_CM', 'is_ethovision', 'read_ethovision_pose', 'has_ethovisio
 
 # %% ../../nbs/07_formats/31_ethovision.ipynb #f520d970
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ from .observations import Observation
 from mouse_feats.formats.pose_tables import (
     Header,
     as_floats,
-    flag_columns,
+    columns_like,
     flag_observation,
     left_out,
     named_header,
@@ -57,7 +59,8 @@ def _header(file: DataFile) -> tuple[Header, int, list[str]]:
             f"{file.path} has no row of units under its column names, with 's' for the time. "
             "Export it from EthoVision again."
         )
-    return replace(header, end=end), time, units
+    names = [unicodedata.normalize("NFKC", name) for name in header.names]  # full-width brackets
+    return Header(file, [names], end), time, units
 
 # %% ../../nbs/07_formats/31_ethovision.ipynb #c8065987
 def _fact(header: Header, key: str) -> str:
@@ -121,6 +124,7 @@ _COMPUTED = re.compile(
     r"(in zone|zone (transition|alternation)|target visits.*|head directed.*|(mobility|activity"
     r"|acceleration|body (elongation|angle))( state)?|(relative )?movement|moving|proximity"
     r"|body contact|side by side|train|rotation|multi.?condition|free interval|result"
+    r"|elongation|direction|heading"
     r"|(trial control|hardware|javascript|external data).*)[\s\d]*(\(.*)?|.*\(.*(/|point).*\)",
     re.IGNORECASE,
 )
@@ -129,7 +133,7 @@ _GROUP = re.compile(r"\s*\((mutually exclusive|start.?stop|point event)[^()]*\)$
 
 def _scored(header: Header, units: Sequence[str]) -> list[int]:
     "The columns of manual scoring."
-    flags = flag_columns(header)
+    flags = columns_like(header)
     return [
         k
         for k, name in enumerate(header.names)
@@ -149,6 +153,12 @@ def read_ethovision_labels(file: DataFile) -> list[Observation]:
     samples, values, notes = _read(header, time, [*titles])
     if samples.times is None:
         raise DataError(f"{file.path} has only one sample. Export the whole trial.")
+    # A measure can look like a label in the first rows, while the subject is not yet found.
+    flags = np.isin(np.nan_to_num(values), (0, 1)).all(0)
+    kept = flags | [bool(_GROUP.search(title)) for title in titles.values()]
+    titles, values = dict(compress(titles.items(), kept)), values[:, kept]
+    if not titles:
+        raise DataError(f"{file.path} has no manual scoring. Give it as pose only.")
     short = [re.sub(r"\s*\([^()]*\)$", "", title) or title for title in titles.values()]
     names = [s if short.count(s) == 1 else t for s, t in zip(short, titles.values(), strict=True)]
     columns = dict(zip(names, values.T, strict=True))

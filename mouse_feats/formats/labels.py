@@ -48,7 +48,7 @@ def read_by_rater(
     if found.read_labels is None or not found.labelled(file):
         raise DataError(
             f"{path} is not a label file: it holds pose ({found.name}), and no scored behaviour. "
-            "Give it as pose only."
+            f"Give it as pose only. {found.note if found.read_labels else ''}".rstrip()
         )
     with blaming(file.path):
         observations = found.read_labels(file)

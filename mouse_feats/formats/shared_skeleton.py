@@ -40,6 +40,10 @@ def _only_one(parts: Sequence[str]) -> set[str]:
     return {standard_parts([part])[part].casefold() for part in parts} & _ONLY_ONE
 
 
+def _number(tag: str) -> int:
+    return int(re.sub(r"\D", "", tag) or 0)
+
+
 def find_animals(bodyparts: Sequence[str]) -> dict[str, dict[str, int]]:
     "For each animal's tag, the place of each of its parts in `bodyparts`; empty if there is one."
     for pattern in _TAGGED:
@@ -62,7 +66,7 @@ def find_animals(bodyparts: Sequence[str]) -> dict[str, dict[str, int]]:
             marks -= {part for part in marks if _only_one([part])}
             return {
                 tag: {part: k for part, k in parts.items() if part not in marks}
-                for tag, parts in animals.items()
+                for tag, parts in sorted(animals.items(), key=lambda one: _number(one[0]))
             }
     return {}
 

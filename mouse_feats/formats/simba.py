@@ -23,7 +23,7 @@ from .observations import Observation
 from mouse_feats.formats.pose_tables import (
     Header,
     as_floats,
-    flag_columns,
+    columns_like,
     flag_observation,
     left_out,
     named_header,
@@ -82,9 +82,9 @@ def read_simba_pose(file: DataFile) -> Detections:
 
 # %% ../../nbs/07_formats/30_simba.ipynb #aaf0fc84
 _FEATURE = re.compile(
-    r"low_prob_detections.*|sum_probabilities.*|video_no|.+[\s_](in[\s_]zone|facing|deviation)"
+    r"low_prob_detections.*|sum_probabilities.*|video_no|.+_(in_zone|facing|deviation)"
     r"|.+_percentile_rank|.+_(mean|median|sum)_[\d.]+|(mouse|animal)_?\d.+(area|width|distance)"
-    r"|.+[\s_]directing[\s_].+|(total_)?movement_(mouse|animal)_?\d.*",
+    r"|.+_directing_.+|(total_)?movement_(mouse|animal)_?\d.*",
     re.IGNORECASE,
 )
 _PREDICTION = re.compile(r"(?i)[\s_]predictions?$")
@@ -101,9 +101,9 @@ def _candidates(header: Header, key: int | None) -> list[int]:
     known = {key, *_points(header.names)}
     return [
         k
-        for k in flag_columns(header)
+        for k in columns_like(header)
         if k not in known
-        and not _FEATURE.fullmatch(name := header.names[k])
+        and not _FEATURE.fullmatch((name := header.names[k]).replace(" ", "_"))
         and column_key(name) not in _FRAME
         and not name.lower().startswith("probability")
     ]
@@ -114,10 +114,11 @@ def _label_columns(header: Header, key: int | None, refuted: Sequence[int] = ())
     names, flags = header.names, {*_candidates(header, key)} - {*refuted}
     chosen = {k for k, name in enumerate(names) if _PREDICTION.search(name)}
     chosen |= {k for k in flags if _is_predicted(names[k], names)}
+    words = columns_like(header, r"(?s).*[^-+.,\deE].*|[eE]+")  # somebody's notes
     for k, name in reversed(list(enumerate(names))):
         if k in flags:
             chosen.add(k)
-        elif k not in chosen and not re.match(r"(?i)$|probability|__index|comment|note", name):
+        elif k not in (*chosen, *words) and not re.match(r"(?i)$|probability|__index", name):
             break
     return sorted(chosen)
 
