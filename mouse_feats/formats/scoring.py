@@ -47,7 +47,7 @@ def _marked_unscored(events: Iterable[Mapping[Any, Any]], config: ImportConfig) 
     for channel in {channel for channel, marker in spans if marker}:
         others = (own for (other, marker), own in spans.items() if other != channel and not marker)
         marks += without(merge_spans(spans[channel, True]), itertools.chain(*others))
-    return marks
+    return merge_spans(marks)
 
 # %% ../../nbs/07_formats/16_scoring.ipynb #022d710c
 @dataclass(frozen=True, eq=False)
