@@ -196,7 +196,7 @@ def child(command, folder, fault, at, errors, gate):
         if not Path(args[0]).absolute().is_relative_to(out) or args[-1] != -1:
             return  # elsewhere, or inside `rmtree`
         counts[event] += 1
-        counts["change"] += event != "os.mkdir"
+        counts["change"] += event != "os.mkdir" and os.path.lexists(args[0])
         if fault == "kill" and counts["change"] == at:
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "wait" and event == at and counts[event] == 1:
@@ -391,22 +391,26 @@ def test_killed_at_every_rename_and_deletion(lab, name, over):
     after = results(lab.undisturbed(name, "new"))
     changes = counted(command, folder)["change"]
     assert changes
+    states = []
     assert results(folder) == after
     for at in range(1, changes + 1):
         folder, command = lab.trial(name, over)
         assert run(command, folder, "kill", at)[0] == -signal.SIGKILL
         left = results(folder)
         assert left.items() <= before.items() or left.items() <= after.items(), "old beside new"
-        if not any(folder.rglob("UNFINISHED-*")):
+        marks = {mark.parent.relative_to(folder) for mark in folder.rglob("UNFINISHED-*")}
+        if not marks:
             assert left in (before, after)
             assert checkpoints(folder) & earlier == (earlier if left == before else set())
-        elif left not in (before, after) and CASES[name].reader:
+        if (state := (left, marks, len([*folder.rglob("checkpoint.pth")]))) in states:
+            continue  # only drafts have moved since
+        states.append(state)
+        if left not in (before, after) and CASES[name].reader:
             assert_refused(run(CASES[name].reader, folder), "is incomplete")
         finish_after_a_kill(command, folder)
         assert results(folder) == after
         assert not [*folder.rglob("*.partial*"), *folder.rglob("UNFINISHED-*")]
         assert not [*folder.rglob("next_run"), *checkpoints(folder) & earlier]
-        shutil.rmtree(folder)
 
 
 @pytest.mark.slow
