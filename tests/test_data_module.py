@@ -41,6 +41,10 @@ def draw(asset):
     return np.array([asset, random.random(), np.random.rand(), torch.rand(()).item()])  # noqa: NPY002
 
 
+def doubled(asset):  # not a lambda, which reaches a worker only by fork
+    return np.array(asset * 2)
+
+
 def process(samples):
     return [{"x": s.asset, "jitter": random.random(), "pid": os.getpid()} for s in samples]
 
@@ -137,7 +141,7 @@ def test_tokens_ride_with_the_transformed_sample(folder, tokenizer):
     configs = {"mine": DatasetConfig(datapath=folder / "b*", batch_size=3, num_workers=1)}
     options = {
         "val_config": configs,
-        "val_transform": lambda x: np.array(x * 2),
+        "val_transform": doubled,
         "tokenizer": tokenizer,
     }
     (batch,) = layer.DataModule(**options).val_dataloader()["mine"]
