@@ -21,7 +21,7 @@ from .decode import decode
 from .inference import behavior_evidence, check_skeleton
 from .origin import provenance_of
 from .run import Run, load_run, recognise
-from .survey import Surveyed, in_roles, surveyed, together
+from .survey import UNKNOWN_LAB, Surveyed, in_roles, surveyed, together
 from .version_1 import checksums
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
@@ -200,7 +200,7 @@ def _usual_settings(run: Run) -> dict[str, Any]:
     "How the training videos of `run` were imported."
     labs = run.vocabularies.to_dict()["lab_id"]
     return _kept(run.learnt.import_settings) | {
-        "lab": labs[0] if len(labs) == 1 else "unknown",
+        "lab": labs[0] if len(labs) == 1 else UNKNOWN_LAB,
         "skeleton": run.config.features_config.bodyparts,
         "casts": run.learnt.casts,
     }
