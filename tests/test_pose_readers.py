@@ -155,6 +155,13 @@ def test_a_hidden_animal_is_missing_and_a_covered_part_is_not(tmp_path, likeliho
     assert tracks.confidence[30, 0].tolist() == pytest.approx([likelihood, 0.75])
 
 
+def test_a_gap_that_deeplabcut_filled_in_is_no_hidden_animal(tmp_path):
+    values = WALK.copy()
+    values[5:8, 0, :, 2], values[20:22, 0, :, 2] = 0.01, 0.002
+    xy = read_pose(dlc(tmp_path / "a_el.csv", values, ["a", "b"], PARTS)).tracks.xy
+    assert np.flatnonzero(np.isnan(xy).any((1, 2, 3))).tolist() == [20, 21]
+
+
 def test_an_empty_cage_has_no_points_but_an_absent_confidence_hides_nothing(tmp_path):
     with pytest.raises(NoPoints, match=r"no point with a confidence of 0\.1"):
         read_pose(dlc(tmp_path / "a.csv", WALK[:, 0] * [1, 1, 0.01], PARTS))

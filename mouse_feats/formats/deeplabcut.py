@@ -125,8 +125,11 @@ def _uncropped(found: Detections, path: Path) -> Detections:
 def as_analysed(found: Detections, path: Path, scorer: str) -> Detections:
     "`found`, with what the name of its file, its `scorer` and its side file say of it."
     found = _uncropped(found, path)
-    if re.search(rf"{_STITCHED}(_|$)", path.stem):
-        return replace(found, open_ended=True, guesses=False)
+    stitched = re.search(rf"{_STITCHED}(_|$)", path.stem) is not None
+    if stitched or len(found.names) > 1:
+        found = replace(found, open_ended=stitched, filled_in=0.01)
+    if stitched:
+        return found
     slots = all(re.fullmatch(rf"(animal|idv_){k}", name) for k, name in enumerate(found.names))
     if (
         len(found.names) > 1
@@ -140,12 +143,12 @@ def as_analysed(found: Detections, path: Path, scorer: str) -> Detections:
 def _header(file: DataFile) -> tuple[Header, str] | None:
     "The header without its first row, and the scorer that that row names."
     numbers, rows = list(file.head), list(file.head.values())
-    first = [column_key(row[0]) for row in rows]
-    for k in range(1, len(rows)):
+    first = [column_key(row[0]) for row in rows[:40]]
+    for k in range(1, len(first)):
         if first[k - 1 : k + 1] == ["bodyparts", "coords"]:
             top = k - 2 if k > 1 and first[k - 2] == "individuals" else k - 1
             # pandas puts the name of the index, if it has one, on a row of its own.
-            named = k + 1 < len(rows) and first[k + 1].isalpha() and not any(rows[k + 1][1:])
+            named = k + 1 < len(first) and first[k + 1].isalpha() and not any(rows[k + 1][1:])
             scorer = "".join(rows[top - 1][1:2]) if top else ""
             return Header(file, rows[top : k + 1], numbers[k + named]), scorer
     return None

@@ -43,6 +43,7 @@ class Detections:
     origin: tuple[float, float] = (0, 0)  # where the file's (0, 0) lies in the video's picture
     placeholders: bool = True  # whether (0, 0) and (-1, -1) stand for a lost point
     guesses: bool = True  # whether the tracker may write points for an animal that it cannot see
+    filled_in: float | None = None  # the confidence that marks an interpolated point, not a guess
 
 
 class NoPoints(DataError):
@@ -96,8 +97,10 @@ def _seen(found: Detections, source: object) -> Detections:
     found, lost = _without_placeholders(found, source)
     sure, notes = found.confidence, found.notes
     # A confidence of 0 throughout was filled in by a converter that had none.
-    guessed = found.guesses and sure is not None and (sure > 0).any()
-    unseen = (lost | (sure < UNSURE) if guessed and sure is not None else lost).all(1)
+    doubted = lost
+    if found.guesses and sure is not None and (sure > 0).any():
+        doubted = lost | ((sure < UNSURE) & (sure != np.float32(found.filled_in or np.nan)))
+    unseen = doubted.all(1)
     if not unseen.any():
         return found
     hidden = np.count_nonzero(~lost[unseen].all(1))

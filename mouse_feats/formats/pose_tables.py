@@ -12,7 +12,8 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ class Header:
 
 def named_header(file: DataFile, fits: Callable[[Sequence[str]], object]) -> Header | None:
     "The first row of `file` that `fits`, as its header."
-    return next((Header(file, [row], k) for k, row in file.top.items() if fits(row)), None)
+    named = ((k, row) for k, row in file.top.items() if not row[0].isdigit())  # skips a long body
+    return next((Header(file, [row], k) for k, row in named if fits(row)), None)
 
 # %% ../../nbs/07_formats/04_pose_tables.ipynb #3032f5b3
 MISSING = ["", "-", "nan", "NaN", "NAN", "NA", "N/A", "#N/A", "None", "null"]
@@ -57,6 +59,7 @@ def _fast(header: Header, types: dict[int, Any], key: int | None) -> pa.Table | 
     if sample.encoding == "xlsx":
         return None
     encoding = codecs.lookup(sample.encoding).name.removesuffix("-sig")
+    first = dict(islice(((k, row) for k, row in sample.rows.items() if k > header.end), 30))
     with contextlib.suppress(pa.ArrowException, UnicodeError), pa.OSFile(str(path)) as file:
         table = arrow_csv.read_csv(
             file,
@@ -70,7 +73,7 @@ def _fast(header: Header, types: dict[int, Any], key: int | None) -> pa.Table | 
                 column_types={str(k): kind for k, kind in types.items()},
                 include_columns=[str(k) for k in types],
                 null_values=MISSING,
-                decimal_point=sample.decimal or ".",
+                decimal_point=replace(sample, rows=first).decimal or ".",
             ),
         )
         return None if key is not None and table[str(key)].null_count else table
