@@ -14,8 +14,9 @@ import mouse_feats as mf
 from mouse_feats.cli import main
 from mouse_feats.data import writer
 from mouse_feats.formats import labels as label_files
-from mouse_feats.formats import pairing
-from mouse_feats.formats.pairing import _find_partner, video_name
+from mouse_feats.formats.pairing import find_partner, video_name
+from mouse_feats.formats.partners import pair_files
+from mouse_feats.formats.remarks import Remarks
 from mouse_feats.video.encode import write_video
 
 DLC = "DLC_resnet50_studyJan1shuffle1_5000"
@@ -31,6 +32,7 @@ def pose(folder, name, animals=("a", "b"), frames=300, parts=("snout", "tailbase
     values[..., 0] = (
         100 * np.arange(1, len(animals) + 1)[:, None] + np.arange(frames)[:, None, None] / 10
     )
+    values[..., 2] = values[..., 2].clip(0.15)
     table = pd.DataFrame(
         values.reshape(frames, -1), columns=pd.MultiIndex.from_product(levels, names=names)
     )
@@ -63,7 +65,7 @@ def snapshot(folder):
 )  # fmt: skip
 def test_names_pair_on_a_whole_stem(name, partner):
     names = ["1", "10", "m1", "m1_day2", "cage_a_pose"]
-    place = _find_partner(name, names, name)
+    place = find_partner(name, names, name)
     assert (None if place is None else names[place]) == partner
 
 
@@ -203,7 +205,10 @@ def test_importing_again_adds_nothing_and_replaces_only_when_asked(tmp_path, mon
     before = snapshot(tmp_path / "set")
     copy = tmp_path / "copy.csv"
     copy.write_bytes(path.read_bytes())
-    assert len(run(tmp_path, [path, copy], labels=scored)) == 1
+    with pytest.warns(mf.DataWarning, match="copy.csv is the same recording as day"):
+        assert len(run(tmp_path, [path, copy], labels=scored)) == 1
+    with pytest.warns(mf.DataWarning, match="copy is there already, as video 1"):
+        assert len(run(tmp_path, copy, min_confidence=0.3, overwrite=True)) == 1
 
     labels(tmp_path, "day", "a,,x,2,3")
     with pytest.raises(mf.DataError, match="--overwrite"):
@@ -231,8 +236,7 @@ def test_a_replaced_video_keeps_the_facts_that_are_not_given_again(tmp_path):
         return pd.read_csv(table, dtype=str).loc[0, wanted].tolist()
 
     labels(tmp_path, "day", "a,,x,2,3")
-    with pytest.warns(mf.DataWarning, match="keep these columns .*group.*cage"):
-        (day,) = run(tmp_path, path, labels=scored, overwrite=True)
+    (day,) = run(tmp_path, path, labels=scored, overwrite=True)
     assert (rows(day)[0][3:], stored()) == ([60, 90], ["ko", "1.5", "female", "007"])
 
     facts.write_text("video_name,group\nday,wt\n")
@@ -246,6 +250,9 @@ def test_a_replaced_video_keeps_the_facts_that_are_not_given_again(tmp_path):
         facts.write_text(f"video_name,resident,mouse1_sex,mouse2_sex\nday,{resident},male,female\n")
         (day,) = run(tmp_path, path, labels=scored, facts=facts, overwrite=True)
         assert day.fact("mouse1_sex") == {"a": "male", "b": "female"}[resident]
+    (day,) = run(tmp_path, path, labels=scored, overwrite=True)
+    assert day.names == ["resident", "intruder"]
+    labels(tmp_path, "day", "a,,x,4,5")
     with pytest.raises(mf.DataError, match="resident"):
         run(tmp_path, path, labels=scored, overwrite=True)
 
@@ -300,7 +307,7 @@ def test_a_half_replaced_video_is_an_error_until_it_is_imported_again(tmp_path):
     path, scored = pose(tmp_path, "day"), labels(tmp_path, "day", "a,,x,0,1")
     table = run(tmp_path, path, labels=scored).table_path
     pd.read_csv(table, dtype=str).assign(half_replaced="yes").to_csv(table, index=False)
-    assert len(mf.check_dataset(table.parent).errors) == 1
+    assert "--overwrite" in str(mf.check_dataset(table.parent).errors["remedy"].tolist())
     with pytest.raises(mf.DataError, match="import was interrupted"):
         mf.train(table.parent, tmp_path / "run", steps=1)
     run(tmp_path, path, labels=scored, overwrite=True)
@@ -395,7 +402,7 @@ def test_two_real_mice_go_from_their_files_to_bouts(shared, tmp_path, capsys, mo
 
 def test_predict_reads_pose_files_as_training_did(tmp_path):
     files = [pose(tmp_path, name, parts=("top", "tailbase", "snout")) for name in "12"]
-    scored = [labels(tmp_path, name, "a,,x,1,9") for name in "12"]
+    scored = [labels(tmp_path, name, "a,,x,0,10") for name in "12"]
     videos = run(tmp_path, files, labels=scored, min_confidence=0.3, rename_parts={"top": "neck"})
     model = mf.train(videos, tmp_path / "run", steps=1, batch_size=1, progress=False)
     direct = mf.predict(model, files, fps=30, progress=False)
@@ -430,12 +437,12 @@ def test_deeplabcuts_by_products_are_passed_over(tmp_path):
         bones = pickle.dumps([("snout_tailbase", "length")], 0)
         file["df/table"].attrs["values_block_0_kind"] = np.bytes_(bones)
     (drawn := tmp_path / f"{tracked.stem}_p60_labeled.mp4").touch()
-    (alone,) = pairing.pair_files(tmp_path, (), tmp_path, None, [])
+    (alone,) = pair_files(tmp_path, (), tmp_path, None, Remarks())
     assert (alone.pose, alone.video) == (tracked, drawn)
     (tmp_path / "m1.avi").touch()
-    (beside,) = pairing.pair_files(tmp_path, (), tmp_path, None, notes := [])
+    (beside,) = pair_files(tmp_path, (), tmp_path, None, remarks := Remarks())
     assert beside.video == tmp_path / "m1.avi"
-    assert any(drawn.name in note for note in notes)
+    assert any(drawn.name in note for note in remarks.notes)
 
 
 @pytest.mark.filterwarnings("ignore:No pose file")
@@ -500,9 +507,10 @@ def test_a_declaration_can_be_corrected_and_labels_are_never_lost(tmp_path):
         run(tmp_path, path, labels=scored, looked_for=["x"])
     assert len(run(tmp_path, path, labels=scored, looked_for=["x"], overwrite=True)[0].labeled) == 2
     with pytest.raises(mf.DataError, match="would lose its labels"):
-        run(tmp_path, path, overwrite=True)
-    (video,) = run(tmp_path, tmp_path)
-    assert len(rows(video)) == 1
+        run(tmp_path, path, min_confidence=0.5, overwrite=True)
+    for overwrite in (False, True):
+        (video,) = run(tmp_path, tmp_path, overwrite=overwrite)
+        assert len(rows(video)) == 1
 
 
 def test_predict_finds_the_animals_that_training_knew(tmp_path):

@@ -9,24 +9,32 @@ __all__ = ['add_commands']
 from argparse import Namespace
 
 from .options import NAMES, POSE_FLAGS, Commands, add_command, add_flag, given
+from ..core.errors import DataError
 
 # %% ../../nbs/13_cli/06_importing.ipynb #f4f14e96
 def _import(args: Namespace) -> None:
-    "Make a dataset, or add to one, from pose files, labels and videos."
+    "Make a dataset, or add to one, from pose files, labels, videos and facts."
     from mouse_feats.formats.importer import import_files
 
-    flags = given(args, f"{POSE_FLAGS} labels videos split swaps overwrite lab")
+    if not (args.pose or args.pairs or args.facts):
+        args.parser.error("give pose files, or --facts alone to change a dataset's facts")
+    flags = given(args, f"{POSE_FLAGS} labels videos split swaps overwrite dry-run lab")
     flags |= given(args, "solo undirected agent ignore-modifiers unscored looked-for")
     flags |= given(args, "rename-actions drop-actions")
-    print(import_files(args.pose, args.out, **flags))
+    print(plan := import_files(args.pose, args.out, **flags), flush=True)
+    if count := len(plan.errors):
+        raise DataError(
+            f"The plan has {count} error{'s' * (count > 1)}, so this import would fail."
+        )
 
 
 def add_commands(commands: Commands) -> None:
     example = "import pose/ --labels boris/ --fps 30 --out study"
     parser = add_command(commands, "import", _import, example, f"{POSE_FLAGS} overwrite")
     add = parser.add_argument
-    add("pose", metavar="POSE", nargs="+", help="DeepLabCut, SLEAP or other pose files, or folders")
+    add("pose", metavar="POSE", nargs="*", help="DeepLabCut, SLEAP or other pose files, or folders")
     add("--out", metavar="DATASET", required=True, help="the dataset's folder")
+    add("--dry-run", action="store_true", help="print the plan, and write nothing")
     add("--labels", metavar="FILE", nargs="+", action="extend", help="label files, or folders")
     add("--videos", metavar="FILE", nargs="+", action="extend", help="video files, or folders")
     add("--lab", metavar="NAME", help="the lab_id of these videos (default: lab)")
@@ -39,7 +47,8 @@ def add_commands(commands: Commands) -> None:
     add = meaning.add_argument
     add("--solo", **{**NAMES, "metavar": "a,b|all"}, help="actions that have no target")
     add("--agent", metavar="NAME", help="who acts where a label has no subject")
-    add("--ignore-modifiers", action="store_true", help="BORIS modifiers are not targets")
+    text = "BORIS modifiers are not targets"
+    add("--ignore-modifiers", action="store_true", default=None, help=text)
     text = "a label that marks time that nobody scored; may be repeated"
     add("--unscored", metavar="[CHANNEL:]LABEL", action="append", help=text)
     text = "what the scorer watched for (default: whatever any of the label files holds)"

@@ -23,11 +23,11 @@ def film_tracks(video: Video) -> Tracks:
     tracks, cell = video.tracks(), video.fact("pixel_aspect")
     if cell is None:
         return tracks
-    if not 0.01 < (aspect := pd.to_numeric(cell, errors="coerce")) < 100:
+    if not 0.01 < (aspect := float(pd.to_numeric(cell, errors="coerce"))) < 100:
         raise DataError(
             f"The pixel_aspect of video {video.video_id} is '{cell}'. Import the video again."
         )
-    return replace(tracks, xy=tracks.xy / np.array([aspect, 1], np.float32))
+    return replace(tracks, xy=np.divide(tracks.xy, [aspect, 1], dtype=np.float32))
 
 # %% ../../nbs/01_data/12_film.ipynb #c00a44e4
 def stated_size(video: Video) -> tuple[int, int] | None:

@@ -20,14 +20,16 @@ from .pairing import Paths
 
 # %% ../../nbs/07_formats/50_opening.ipynb #3bea7d57
 def _merged(defaults: Mapping[str, Any], importing: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {**defaults, **importing}
-    for name in defaults.keys() & importing.keys():
-        usual, own = defaults[name], importing[name]
+    settings, optional = {**defaults, **importing}, [*importing.get("optional", ())]
+    for name, usual in defaults.items():
         if name.startswith("rename_"):
+            own = importing.get(name, {})
             settings[name] = {**own, **{a: b for a, b in usual.items() if not among(a, own)}}
+            optional += usual
         elif name.startswith("drop_"):
-            settings[name] = [*own, *usual]
-    return settings
+            settings[name] = [*importing.get(name, ()), *usual]
+            optional += usual
+    return settings | {"optional": optional}
 
 # %% ../../nbs/07_formats/50_opening.ipynb #03c817e8
 @contextlib.contextmanager

@@ -14,9 +14,9 @@ import numpy as np
 
 from ..core.errors import DataError, listed
 from ..data.tracks import Tracks, check_size
+from .label_names import Cast
 from .options import ImportConfig, among, fold, renamed
 from .pose import Pose
-from .scoring import Cast
 from .skeleton import standard_parts
 
 # %% ../../nbs/07_formats/17_subjects.ipynb #1ae35750
@@ -65,11 +65,17 @@ def cast_of(
     tracks = sorted(names, key=lambda t: [*order, fold(names[t])].index(fold(names[t])))
     return Cast(tuple(names[track] for track in tracks), tuple(tracks))
 
-
+# %% ../../nbs/07_formats/17_subjects.ipynb #99454f89
 def tracks_of(
-    pose: Pose, cast: Cast, parts: Mapping[str, str], frames: int, min_confidence: float
+    pose: Pose,
+    cast: Cast,
+    parts: Mapping[str, str],
+    frames: int,
+    min_confidence: float = 0,
+    stretch: float = 1,
 ) -> Tracks:
-    "The tracks of `cast` and `parts`, extended to `frames`, with unsure points missing."
+    """The tracks of `cast` and `parts`, extended to `frames`, with unsure points missing and with
+    x multiplied by `stretch`."""
     check_size(frames, len(cast.names), len(parts), "The video")
     mice = [pose.names.index(track) for track in cast.tracks]
     columns = [pose.tracks.bodyparts.index(part) for part in parts]
@@ -82,6 +88,8 @@ def tracks_of(
         return np.concatenate([values, more])
 
     xy, sure = chosen(pose.tracks.xy), pose.tracks.confidence
+    if stretch != 1:
+        xy[..., 0] *= stretch
     if sure is not None:
         sure = chosen(sure)
         if min_confidence:
