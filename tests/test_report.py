@@ -315,6 +315,15 @@ def test_a_model_watches_a_pair_only_while_both_are_there(tmp_path):
     assert page_data(made.page)["videos"][0]["rows"][0][4] == [0, 20e3, 40e3, 20e3, 10e3, 10e3]
 
 
+def test_an_animal_is_absent_while_its_points_are_below_the_models_cut_off(tmp_path):
+    sure = np.ones((100, 2, 1), np.float32)
+    sure[:40, 1] = 0.2
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 10, "behaviors_labeled": [ATTACK]}
+    videos = write_dataset(tmp_path, [Recording(row, Tracks(moving(0), (1, 2), ("nose",), sure))])
+    bouts = predicted(table((1, ATTACK, 50, 80)), videos, importing={"min_confidence": 0.5})
+    assert cells(animal_table(load_study(videos, bouts)), "observed_s", "latency_s") == [[6, 1]]
+
+
 def test_seconds_are_the_films(tmp_path):
     """Ten frames a second for 5 s, and then five. Frames 55 to 60 are from 6 to 7 s."""
     times = np.r_[np.arange(50) / 10, 5 + np.arange(50) / 5]

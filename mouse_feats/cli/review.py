@@ -15,7 +15,7 @@ def _report(args: Namespace) -> None:
     "Write one HTML page of results per animal and group, and its tables as CSV."
     from mouse_feats.review.report import report
 
-    flags = given(args, "split compare reference bin_seconds run clips actions undirected")
+    flags = given(args, "split compare reference bin_seconds run clips actions undirected films")
     *videos, bouts = [args.dataset, args.bouts, *args.more]
     print(report(videos, bouts, args.out, **flags, **given(args, POSE_FLAGS)))
 
@@ -48,6 +48,8 @@ def _add_report(commands: Commands) -> None:
     text = "the length of a time bin (default: a round one that gives up to ten)"
     add("--bin-seconds", metavar="SECONDS", type=float, help=text)
     add_flag(parser, "undirected")
+    text = "the pose files' videos, if predict was given them"
+    add("--videos", dest="films", metavar="FILE", nargs="+", action="extend", help=text)
     add("--run", metavar="RUN", help="the model, if the bouts have lost their .run.json file")
     add("--clips", metavar="DIR", help="clips to link (default: clips, beside the page or bouts)")
 

@@ -8,6 +8,9 @@ __all__ = ['by_model', 'sought', 'watched']
 # %% ../../nbs/01_data/25_watched.ipynb #81d8f552
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
 
 from .bouts import Behavior
 from .join import Joined
@@ -54,5 +57,9 @@ def watched(
     if not by_model(joined):
         whole = video.scored if joined.are_labels else [(0, video.n_frames)]
         return {behavior: list(whole) for behavior in behaviors}
+    cut = joined.provenance.importing.get("min_confidence") if joined.provenance else None
+    if cut and tracks.confidence is not None:
+        unsure = (tracks.confidence < np.float32(cut))[..., None]
+        tracks = replace(tracks, xy=np.where(unsure, np.float32("nan"), tracks.xy))
     there = {k: _to_the_ends(spans, video) for k, spans in presence(tracks, video.clock).items()}
     return {b: common_spans(there.get(b.agent, []), there.get(b.target, [])) for b in behaviors}

@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from ..behavior.ethogram import COLORS, PLAIN_TEXT
 from ..behavior.facts import short_text
 from ..core.errors import DataError, suggest
+from ..core.plotting import figure_of, new_axes
 from .errors import NOTHING, WRONG_ANIMAL
 from .groups import MEASURES
 
@@ -30,18 +31,12 @@ _LABELS = {**MEASURES, "total_s": "Total time (s)", "bouts": "Bouts"}
 
 def _axes(ax: Axes | None, width: float, height: float) -> Axes:
     if ax is None:
-        ax = Figure((width, height), dpi=120, layout="constrained", facecolor="white").subplots()
+        ax = new_axes(width, height)
     ax.spines[["left", "top", "right"]].set_visible(False)
     ax.spines["bottom"].set_color("#999999")
     ax.tick_params(labelsize=9, length=0, pad=5)
     ax.set_axisbelow(True)
     return ax
-
-
-def _figure(ax: Axes) -> Figure:
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
 
 
 def _style(k: int) -> dict[str, Any]:
@@ -50,7 +45,7 @@ def _style(k: int) -> dict[str, Any]:
 
 def _legend(ax: Axes, names: Iterable[object], grow: bool, styles: Sequence[int] = ()) -> None:
     "A key above the axes, in as many columns as fit. A figure of our own may `grow` to hold it."
-    figure = _figure(ax)
+    figure = figure_of(ax)
     letters = max(int(10 * ax.get_position().width * figure.get_figwidth()), 16)
     labels = [short_text(name, letters - 4) for name in names]
     columns = max(letters // (3 + max(map(len, labels), default=0)), 1)
@@ -111,7 +106,7 @@ def plot_animals(
         ax.vlines(means, means.index - 0.33 / lanes, means.index + 0.33 / lanes, "#222222", lw=1.5)
     if "group" in table:
         _legend(ax, [name for name, _ in groups], grow)
-    return _figure(ax)
+    return figure_of(ax)
 
 
 def _intervals(
@@ -143,14 +138,14 @@ def plot_effects(
     )
     ax = _intervals(ax, own, "group", "hedges_g", label, reference)
     ax.axvline(0, color="#777777", linewidth=0.8, zorder=1)
-    return _figure(ax)
+    return figure_of(ax)
 
 
 def plot_scores(table: pd.DataFrame, ax: Axes | None = None) -> Figure:
     "Frame F1 and its 95% interval for each action and lab, from `Scores.table`."
     ax = _intervals(ax, table, "lab_id", "f1", "Frame F1")
     ax.set_xlim(0, 1)
-    return _figure(ax)
+    return figure_of(ax)
 
 # %% ../../nbs/08_review/08_plots.ipynb #f93c2cd6
 def plot_time_course(bins: pd.DataFrame, action: str, ax: Axes | None = None) -> Figure:
@@ -179,7 +174,7 @@ def plot_time_course(bins: pd.DataFrame, action: str, ax: Axes | None = None) ->
     ax.grid(axis="y", color="#EAEAEA", linewidth=0.7)
     if "group" in bins:
         _legend(ax, names, grow)
-    return _figure(ax)
+    return figure_of(ax)
 
 
 def _grid(ax: Axes, shades: pd.DataFrame, numbers: pd.DataFrame, most: float) -> None:
@@ -217,7 +212,7 @@ def plot_pairs(pairs: pd.DataFrame, action: str, ax: Axes | None = None) -> Figu
     ax.set_title(f"{short_text(action, 18)} (% of time)", loc="left", **_TEXT)
     ax.set_xlabel("Target" if directed else "Partner", **_TEXT)
     ax.set_ylabel("Agent" if directed else "Partner", **_TEXT)
-    return _figure(ax)
+    return figure_of(ax)
 
 
 def plot_confusions(confusions: pd.DataFrame, ax: Axes | None = None) -> Figure:
@@ -235,4 +230,4 @@ def plot_confusions(confusions: pd.DataFrame, ax: Axes | None = None) -> Figure:
     _grid(ax, shares.fillna(0), seconds, 1)
     ax.set_xlabel("Predicted (s)", **_TEXT)
     ax.set_ylabel("Labelled", **_TEXT)
-    return _figure(ax)
+    return figure_of(ax)

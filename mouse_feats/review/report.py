@@ -29,6 +29,7 @@ from mouse_feats.core.files import (
     write_json,
     written_together,
 )
+from ..core.plotting import offscreen
 from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.dataset import Dataset, is_dataset
 from ..data.provenance import Provenance
@@ -189,6 +190,7 @@ def _heading(study: Study, name: str | None, file: Path | None, folder: Path) ->
     }
 
 # %% ../../nbs/08_review/14_report.ipynb #2961b89a
+@offscreen()
 def report(
     videos: Dataset | Paths,
     bouts: pd.DataFrame | PathLike,
@@ -203,12 +205,15 @@ def report(
     actions: Sequence[str] = (),
     undirected: Sequence[str] = (),
     progress: bool = True,
+    films: Paths = (),
     **importing: Any,
 ) -> Report:
     """Write the page `out`, such as `report.html`, and its tables to `report_tables` beside it.
 
     `videos` is a dataset, or the pose files that were predicted. Those are read as they were then,
-    with `importing` as further arguments of `import_files`, such as `facts`.
+    with `importing` as further arguments of `import_files`, such as `facts`, and `films` as its
+    `videos`.
+
     `compare` and `reference` are those of `compare_groups`. `clips` is a folder that `cut_clips`
     wrote, by default `clips` beside the page or the bouts. The rest are those of `load_study`."""
     page, file = Path(out), None if isinstance(bouts, pd.DataFrame) else Path(bouts)
@@ -217,7 +222,8 @@ def report(
         raise DataError(f"'{reference}' is a group of which column? Name the column to compare.")
     nearby = (path.parent / "clips" for path in (page, file) if path is not None)
     found = next((path for path in nearby if (path / "clips.json").is_file()), None)
-    films, folder = found if clips is None else Path(clips), page.with_name(f"{page.stem}_tables")
+    cut, folder = found if clips is None else Path(clips), page.with_name(f"{page.stem}_tables")
+    importing |= {"videos": films} if films else {}
     with _opened(videos, split, bouts_model(bouts, run), importing) as (dataset, name):
         study = load_study(
             dataset, bouts, run=run, actions=actions, undirected=undirected, progress=progress
@@ -225,7 +231,7 @@ def report(
         bin_seconds = _round_bin(study) if bin_seconds is None else bin_seconds
         tables = _tables(study, compare, reference, bin_seconds)
         methods = methods_text(study, bin_seconds, compare, tables.get("groups"))
-        linked, notes = _clips(study, films, page, tables.get("disagreements"))
+        linked, notes = _clips(study, cut, page, tables.get("disagreements"))
         for note in notes:
             warnings.warn(note, DataWarning, stacklevel=2)
         parts = sections(study, tables, linked, compare, bin_seconds)
