@@ -58,7 +58,8 @@ def test_predictions_never_take_the_place_of_labels(tmp_path):
     said = [20, 21, 22, 49, 50, 51]
     with pytest.warns(DataWarning) as caught:
         found = tables(videos, predicted(bouts, videos), tmp_path / "out")
-    assert [str(each.message)[-4:] for each in caught] == [": 1.", ": 2."]
+    assert "left out for videos that have labels: 1." in str(caught[0].message)
+    assert "own labels in the time that was scored: 2." in str(caught[1].message)
     assert {k: frames(own[COLUMN]) for k, own in found.items()} == {
         "2": [10, 11, 50, 51],
         "3": said,

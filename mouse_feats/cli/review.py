@@ -16,8 +16,8 @@ def _report(args: Namespace) -> None:
     from mouse_feats.review.report import report
 
     flags = given(args, "split compare reference bin_seconds run clips actions undirected films")
-    *videos, bouts = [args.dataset, args.bouts, *args.more]
-    print(report(videos, bouts, args.out, **flags, **given(args, POSE_FLAGS)))
+    paths = [args.dataset, args.bouts, *args.more]
+    print(report(paths[:-1], paths[-1], args.out, **flags, **given(args, POSE_FLAGS)))
 
 
 def _clips(args: Namespace) -> None:

@@ -127,7 +127,11 @@ def _around_labels(one: _Scored) -> _Scored | None:
     return replace(one, spans=one.spans | spans, known=merge_spans([*one.known, *video.scored]))
 
 # %% ../../nbs/07_formats/19_exporter.ipynb #d3ca8b0d
-_LABELLED = "Left out, so that their labels are kept (--include-labelled exports the predictions)"
+_NOTHING = "No bouts, and nothing is known to have been looked for, in: {}. They were left out."
+_UNLEARNT = "These actions are left out, as the model failed to learn them: {}."
+_LABELLED = "Predictions are left out for videos that have labels: {}. Pass --include-labelled to "
+_LABELLED += "export them."
+_MIXED = "These videos are written with their own labels in the time that was scored: {}."
 
 
 def _gather(dataset: Dataset, joined: Joined, include_labelled: bool) -> list[_Scored]:
@@ -135,17 +139,15 @@ def _gather(dataset: Dataset, joined: Joined, include_labelled: bool) -> list[_S
     every = [_scored(joined, video, names[video.video_id]) for video in joined.videos]
     if not (scored := [one for one in every if one.spans]):
         raise DataError(f"There are no bouts to export for {dataset.table_path}. Check the bouts.")
-    notes = {"Left out, as nothing was looked for in them": [o.name for o in every if not o.spans]}
-    notes["Left out, as the model failed to learn them"] = sorted(model.unlearnt) if model else []
+    notes = {_NOTHING: [one.name for one in every if not one.spans]}
+    notes[_UNLEARNT] = sorted(model.unlearnt) if model else []
     if by_model(joined) and not include_labelled:
-        kept = {one.name: _around_labels(one) for one in scored}
+        kept = {one: _around_labels(one) for one in scored}
         if any(kept.values()):  # or else it is the labelled videos that are wanted
-            notes[_LABELLED] = [name for name, one in kept.items() if one is None]
-            notes["These videos have their own labels, in the time that was scored"] = [
-                one.name for one in scored if kept[one.name] not in (None, one)
-            ]
-            scored = [one for one in kept.values() if one]
-    for note in (*joined.notes, *(f"{a}: {listed(b)}." for a, b in notes.items() if b)):
+            notes[_LABELLED] = [one.name for one, new in kept.items() if new is None]
+            notes[_MIXED] = [one.name for one, new in kept.items() if new not in (None, one)]
+            scored = [new for new in kept.values() if new]
+    for note in (*joined.notes, *(a.format(listed(b)) for a, b in notes.items() if b)):
         warnings.warn(note, DataWarning, stacklevel=3)
     return scored
 
