@@ -137,7 +137,8 @@ def _picture(video: Video, tracks: Tracks) -> Iterator[Finding]:
 
     if not (size := stated_size(video)):
         return
-    points = some_points(tracks) / np.array([_number(video, "pixel_aspect") or 1, 1], np.float32)
+    points = some_points(tracks)
+    points[:, 0] /= _number(video, "pixel_aspect") or 1
     if not points_fit(points, size):
         (left, top), (right, bottom) = np.percentile(points, [1, 99], axis=0)
         problem = (

@@ -196,7 +196,7 @@ def _link(found: Detections, animals: int) -> _Ints:
             last.update((slot[row], row) for row in rows if slot[row] >= 0)
     return np.array(slot, np.int64)
 
-
+# %% ../../nbs/07_formats/01_detections.ipynb #312425ce
 def _joined(found: Detections, animals: int, source: object) -> tuple[_Ints, list[str], list[str]]:
     "Each row's animal or -1, the animals' names, and notes on what was done."
     at_once = np.unique(found.frame, return_counts=True)[1]
