@@ -12,7 +12,7 @@ from mouse_feats.data.bouts import BOUT_COLUMNS, read_bouts
 from mouse_feats.data.dataset import as_dataset, load_dataset
 from mouse_feats.data.tables import read_table, write_table
 from mouse_feats.data.tracks import Tracks, read_points
-from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.data.writer import Recording, update_rows, write_dataset
 
 ROW = {"lab_id": "A", "video_id": 1, "frames_per_second": 30}
 STILL = Tracks(np.ones((5, 2, 1, 2), "float32"), (1, 2), ("nose",))
@@ -25,6 +25,36 @@ def test_the_real_mabe_table_opens_without_its_tracks(shared):
     assert sum(not video.labeled for video in videos) == 15
     for video, cell in zip(videos, table.behaviors_labeled.fillna("[]"), strict=True):
         assert sorted(map(str, video.labeled)) == sorted({*json.loads(cell.replace("'", ""))})
+
+
+@pytest.mark.parametrize("column", ["mouse1_id", "mouse2_name", "cage", "Ear tag"])
+@pytest.mark.parametrize("ids", [["3.1", "3.10"], ["007", "7"], ["1e3", "1000"], ["3.0", "3.00"]])
+def test_ids_that_look_like_one_number_stay_apart_through_every_rewrite(tmp_path, column, ids):
+    rows = [ROW | {"video_id": k, column: text} for k, text in enumerate(ids)]
+    write_dataset(tmp_path, [Recording(row, STILL) for row in rows])
+    write_dataset(tmp_path, [Recording(ROW | {"video_id": 9}, STILL)])
+    update_rows(tmp_path, "train", {9: {"genotype": "+/+"}})
+    assert [video.fact(column) for video in load_dataset(tmp_path)] == [*ids, None]
+
+
+def test_update_rows_refuses_what_would_lose_a_video(tmp_path):
+    before = write_dataset(tmp_path, [Recording(ROW, STILL)]).table_path.read_bytes()
+    for changes, message in [
+        ({2: {"genotype": "wt"}}, "has no video 2"),
+        ({1: {"lab_id": "B"}}, "names the files"),
+        ({1: {"frames_per_second": None}}, "must be the video's frame rate"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            update_rows(tmp_path, "train", changes)
+    assert (tmp_path / "train.csv").read_bytes() == before
+
+
+def test_a_video_that_release_0_1_half_replaced_is_refused_until_written_again(tmp_path):
+    write_dataset(tmp_path, [Recording(ROW | {"half_replaced": "yes"}, STILL)])
+    with pytest.raises(DataError, match="import was interrupted"):
+        load_dataset(tmp_path)
+    write_dataset(tmp_path, [Recording(ROW, STILL)], overwrite=True)
+    assert "half_replaced" not in load_dataset(tmp_path).table
 
 
 def test_real_tracks_equal_what_pandas_reads(shared):

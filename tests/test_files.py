@@ -19,8 +19,8 @@ from pathlib import Path
 from mouse_feats.core.files import *
 
 def watch(event, args, left=itertools.count(int(sys.argv[2]), -1)):
-    if (event == "os.rename" or event == "os.remove" and os.path.exists(args[0])) and not next(left):
-        os._exit(9)
+    if event in ("os.rename", "os.remove") and args[-1] == -1 and os.path.exists(args[0]):
+        next(left) or os._exit(9)
 
 sys.addaudithook(watch)
 if sys.argv[1] == "repair":
@@ -83,7 +83,8 @@ def test_a_kill_at_any_rename_is_undone_by_the_next_write_even_after_a_move(tmp_
 @pytest.mark.slow
 def test_undoing_can_itself_be_killed(tmp_path):
     for at in itertools.count():
-        assert killed("write", 10, folder := filled(tmp_path / str(at)))
+        folder = filled(tmp_path / str(at))
+        assert killed("write", 10, folder)
         if not killed("repair", at, folder):
             break
         assert_whole_or_refused(folder)

@@ -18,6 +18,7 @@ import mouse_feats as mf
 from mouse_feats.behavior.config import TrainConfig
 from mouse_feats.behavior.preparation import data_identity, load_labelled
 from mouse_feats.cli import main
+from mouse_feats.training import loop
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 STEPS = 24
@@ -107,6 +108,40 @@ def killed(home):
 def test_a_killed_run_resumes_exactly(home, killed, tmp_path, capsys):
     assert_resumes_exactly(home, shutil.copytree(killed, tmp_path / "run"))
     assert f" 0/{STEPS}" not in capsys.readouterr().err
+
+
+def test_a_stopped_replacement_keeps_the_run_and_resumes(home, tmp_path, monkeypatch):
+    def files():
+        paths = [p for p in out.rglob("*") if p.is_file() and "next_run" not in p.parts]
+        return {path.relative_to(out).as_posix(): path.read_bytes() for path in paths}
+
+    def save_and_stop(*args, save=loop.save_model, **options):
+        save(*args, **options)
+        raise KeyboardInterrupt
+
+    given = home / "data", (out := tmp_path / "run"), home / "small.toml"
+    mf.train(*given, steps=1, folds=2, progress=False)
+    (out / "fold_2/notes.txt").write_text("mine")
+    before = files()
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "save_model", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            mf.train(*given, overwrite=True, device="cpu", progress=False)
+    assert files() == before
+    with pytest.warns(mf.DataWarning, match="the earlier run is used"):
+        assert mf.load_run(out).config.folds == 2
+    assert main(command(home, out)) == 0
+    assert (out / "weights.pt").read_bytes() == (home / "whole/weights.pt").read_bytes()
+    left = {path.name for path in out.glob("[!.]*")}
+    assert left == {"checkpoint.pth", "events", "run.json", "weights.pt", "fold_2"}
+    assert [path.name for path in (out / "fold_2").iterdir()] == ["notes.txt"]
+
+
+def test_old_weights_beside_a_later_checkpoint_are_not_used_in_silence(home, killed, tmp_path):
+    out = shutil.copytree(home / "whole", tmp_path / "run")
+    shutil.copy(killed / "checkpoint.pth", out)
+    with pytest.warns(mf.DataWarning, match="has not finished"):
+        mf.load_run(out)
 
 
 @pytest.mark.slow

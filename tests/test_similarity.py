@@ -22,6 +22,7 @@ from mouse_feats.cli import build_parser
 from mouse_feats.core.errors import DataError
 from mouse_feats.core.files import sole_writer
 from mouse_feats.data.bouts import read_bouts
+from mouse_feats.data.provenance import Provenance, write_provenance
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording
@@ -271,6 +272,30 @@ def test_a_copy_is_found_with_its_agent_and_target(study, agent, target):
     hit, now = hits.iloc[0], {3: "mouse1", 1: "mouse2", 2: "mouse3"}
     assert (hit.video_id, hit.agent_id, hit.target_id) == (4, now[agent], now[target])
     assert abs(hit.start_frame - (162 - 32)) <= 2
+
+
+def test_seconds_are_the_films(study, tmp_path):
+    """Both films lose two seconds of frames early on, and the copy begins 32 frames in."""
+    made = []
+    for video in mf.load_dataset(study / "data").subset([3, 4]):
+        frames = np.arange(video.n_frames)
+        times = (frames + 60 * (frames >= 20)) / 30
+        made.append(Recording(video.row, video.tracks(), times=times))
+    for video in mf.write_dataset(tmp_path / "data", made):  # the second is added to the first
+        one = mf.load_dataset(tmp_path / "data").subset([video.video_id])
+        mf.index_similar(study / "run", one, tmp_path / "i.h5", progress=False)
+    hit = mf.search_similar(tmp_path / "i.h5", 3, 7.4, 9.4, agent=1, target=2, context=0).iloc[0]
+    assert hit.video_id == 4
+    assert abs(hit.start_frame - (162 - 32)) <= 2
+    assert hit.start_s == pytest.approx(hit.start_frame / 30 + 2, abs=1e-3)
+    assert hit.stop_s - hit.start_s == pytest.approx(2, abs=1e-3)
+    assert len(mf.search_similar(tmp_path / "i.h5", 3, 13, 14, agent=1, target=2))
+
+
+def test_hits_do_not_keep_the_side_file_of_the_bouts_that_they_replace(study, tmp_path):
+    write_provenance(Provenance(methods="", thresholds={}), out := tmp_path / "hits.csv")
+    mf.search_similar(study / "i.h5", 1, 1, 2, out)
+    assert list(tmp_path.iterdir()) == [out]
 
 
 # The index file

@@ -168,7 +168,7 @@ class _Write:
         if folder not in self.locks:
             repair(folder)
             self.locks[folder] = _claim(stage)
-        return folder / path.name, stage / f"{secrets.token_hex(8)}{path.suffix}"
+        return folder / path.name, stage / f"{path.stem[:40]}.{secrets.token_hex(8)}{path.suffix}"
 
     def refuse_rivals(self, folder: Path) -> None:
         repair(folder)

@@ -8,6 +8,7 @@ __all__ = ['SimilarityIndex', 'search_similar']
 # %% ../../nbs/09_similarity/12_search.ipynb #5c3749fe
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from torch import Tensor
 
 from ..batching.collation import batching, collate_eval
 from ..core.errors import DataError
-from ..core.files import PathLike
+from ..core.files import PathLike, delete, repair, written_together
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts_path, write_bouts
+from ..data.provenance import read_provenance, side_file
 from .model import best_matches
 from .query import Query, read_query
 from .store import POOLED_SECONDS, IndexFile
@@ -241,5 +243,9 @@ def search_similar(
             shortlist=shortlist,
         )
     if out is not None:
-        write_bouts(hits, out)
+        with written_together():
+            repair(Path(out).parent)
+            if read_provenance(out):  # of the predictions that these hits replace
+                delete(side_file(out))
+            write_bouts(hits, out)
     return hits
