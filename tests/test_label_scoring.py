@@ -68,6 +68,17 @@ def test_modifiers_that_are_no_animals_keep_actions_apart(read):
     assert objects == [(1, 2, "explore"), (1, 3, "explore")]
 
 
+def test_one_action_however_it_was_typed(read):
+    typed = ["léchage", "LÉCHAGE", "le\u0301chage", "léchage.", "\uff4céchage"]
+    seen = read(export(*(f"resident,{action},," for action in typed)))
+    assert behaviors(seen) == [(1, 2, "léchage")] * 5
+
+
+def test_an_export_whose_thousands_a_spreadsheet_grouped(read):
+    seen = read(export("a,b,,", facts='day1,player\xa0#1:day1.mp4,0,"1,600.000",25.000'))
+    assert (seen.media, seen.duration, seen.fps) == (("day1.mp4",), 1600, 25)
+
+
 def test_a_target_need_not_act(read):
     seen = read(export("A,sniff,B,flank", 'A,sniff,"B,C",nose'))
     kinds = [(1, 2, "sniff (flank)"), (1, 2, "sniff (nose)"), (1, 3, "sniff (nose)")]

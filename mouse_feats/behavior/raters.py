@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from glob import escape
 from pathlib import Path
 
 from ..core.errors import DataError, DataWarning, listed
@@ -88,6 +89,8 @@ def _files(path: Path, doubts: list[str]) -> Iterator[Path]:
     strangers = []
 
     def fits(file: Path) -> bool:
+        if file.suffix.lower() == ".ods" and len([*file.parent.glob(f"{escape(file.stem)}.*")]) < 2:
+            return True  # it has no readable copy, and reading it says how to save one
         if not (kind := label_format(file)):
             strangers.append(file.name)
         return bool(kind)

@@ -17,7 +17,7 @@ from .label_file import LabelFile, Sheet
 from .observations import Observation
 
 # %% ../../nbs/07_formats/44_boris_binary.ipynb #1086d6be
-_COUNT = re.compile(r"[2-9]|[1-9][0-9]")
+_COUNT = re.compile(r"([2-9]|[1-9][0-9])([.,]0+)?")
 
 
 def _header(file: LabelFile) -> int:
@@ -27,7 +27,7 @@ def _header(file: LabelFile) -> int:
     flags = {
         k: [r[0], *("0" if _COUNT.fullmatch(c) else c for c in r[1:])] for k, r in rows.items()
     }
-    zeros = any("0" in row[1:] for row in rows.values())
+    zeros = any(cell.startswith("0") for row in rows.values() for cell in row[1:])
     return header if header == frame_header(flags if zeros else rows) else 0
 
 
@@ -42,10 +42,10 @@ def _as_flags(sheet: Sheet) -> tuple[Sheet, list[str]]:
     for place, name in list(enumerate(sheet.names))[1:]:
         column = sheet.cells[place]
         counts = column.isin([cell for cell in column.unique() if _COUNT.fullmatch(cell)])
-        if 0 < counts.sum() < (column == "0").sum() and name.lower() != "frame":
+        if 0 < counts.sum() < column.str.startswith("0").sum() and name.lower() != "frame":
             column = column.mask(counts, "1")
             counted.append(name)
-        columns[name] = columns.get(name, column).mask(column == "1", "1")
+        columns[name] = columns.get(name, column).mask(column.isin(["1", "1.0"]), "1")
     cells = pd.DataFrame(dict(enumerate(columns.values())))
     return replace(sheet, names=list(columns), cells=cells), counted
 

@@ -78,8 +78,8 @@ def _of_player(cells: "pd.Series[Any]", player: int, source: Path) -> list[float
 
 
 def _seconds(column: "pd.Series[Any]", source: Path) -> list[float]:
-    "BORIS never groups thousands, so a comma is a spreadsheet's decimal mark."
-    plain = column.map(lambda cell: "" if cell == "NA" else cell.replace(",", "."))
+    "BORIS never groups thousands, so a comma with no point is a spreadsheet's decimal mark."
+    plain = column.map(lambda cell: cell if "." in cell else cell.replace(",", "."))
     return [float(value) for value in to_seconds(plain.astype(object), source)]
 
 # %% ../../nbs/07_formats/10_boris_export.ipynb #41d1f6e2
@@ -88,7 +88,7 @@ _Facts = Callable[[str], "pd.Series[Any]"]
 
 def _players(facts: _Facts, source: Path) -> list[list[Media]]:
     "The queue of videos in each player."
-    listed = re.split(r"\|?\s*player #\d+:", next(iter(facts("source")), ""), flags=re.I)[1:]
+    listed = re.split(r"\|?\s*player\s#\d+:", next(iter(facts("source")), ""), flags=re.I)[1:]
     queues = [[file.strip() for file in player.split(";")] for player in listed]
     queues = queues or [files for k in range(1, 9) if (files := list(facts(f"player{k}")))]
     players = []
@@ -135,8 +135,9 @@ _SINCE_1970 = 1e8  # three years, in seconds
 
 
 def _export_events(part: Sheet, tabular: bool, where: str) -> tuple[list[Event], str | None]:
-    places = [k for k, n in enumerate(part.names) if re.fullmatch(r"modifiers?\d*", column_key(n))]
-    modifiers = ["|".join(sets) for sets in part.cells[places].to_numpy().tolist()]
+    keys = sorted((column_key(name), place) for place, name in enumerate(part.names))
+    sets = [part.at(place) for key, place in keys if re.fullmatch(r"modifiers?\d*", key)]
+    modifiers = ["|".join(row[1:]) for row in zip(part.cells.index, *sets, strict=True)]
     who = list(zip(part.column("subject"), part.column("behavior"), modifiers, strict=True))
     rows, column = part.cells.index.tolist(), part.column("behaviortype status")
     status = column.map(str.upper).replace("UNPAIRED", "START")

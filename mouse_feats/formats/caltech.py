@@ -11,14 +11,14 @@ import re
 from ..core.errors import DataError
 from ..data.spans import merge_spans, without
 from ..data.tracks import MAX_FRAMES
-from .label_file import LabelFile
+from .label_file import LabelFile, column_key
 from .observations import Event, Observation, event_table
 
 # %% ../../nbs/07_formats/41_caltech.ipynb #6e27263f
 def is_caltech(file: LabelFile) -> bool:
     "Whether `file` has the annotator's title."
-    title = "caltech behavior annotator"
-    return bool(file.header(lambda row: " ".join(row).strip().lower().startswith(title)))
+    title = "caltechbehaviorannotator"
+    return bool(file.header(lambda row: column_key("".join(row)).startswith(title)))
 
 
 def read_caltech(file: LabelFile) -> list[Observation]:

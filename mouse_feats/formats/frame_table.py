@@ -22,7 +22,7 @@ from .observations import Event, Observation, event_table
 # %% ../../nbs/07_formats/43_frame_table.ipynb #39f13223
 _FRAME = "frame frames frameidx frameindex framenumber frameno videoframe index unnamed0"
 _TIME = "time times timesec seconds timestamp"
-_ASIDE = {"", *f"{_FRAME} {_TIME} {VIDEO_KEYS} comment comments note notes".split()}
+_ASIDE = {"", *f"{_FRAME} {_TIME} {VIDEO_KEYS} comment comments note notes remark remarks".split()}
 _TAILS = ("", ".0", ",0", ".00", ",00")
 _FLAGS = {"": np.nan, "na": np.nan, "nan": np.nan, "true": 1.0, "false": 0.0}
 _FLAGS |= {f"{flag}{tail}": float(flag) for flag in "01" for tail in _TAILS}

@@ -7,6 +7,7 @@ __all__ = ['Rows', 'VIDEO_KEYS', 'MAX_LABEL_BYTES', 'column_key', 'Sheet', 'to_f
 
 # %% ../../nbs/07_formats/40_label_file.ipynb #12bf466c
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed, suggest
 from ..data.cells import Cells, read_cells
-from ..data.tables import refuse_rows, to_numbers
+from ..data.tables import refuse_rows, to_numbers, unguarded
 from ..data.tracks import MAX_FRAMES
 from .observations import Observation
 
@@ -32,9 +33,9 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def _unguard(cell: str) -> str:
-    "Without the apostrophe that keeps a spreadsheet from running it."
-    return re.sub(r"^'(?='*[=+\-@])", "", cell)
+def _plain(cell: str) -> str:
+    "With composed accents, and without the apostrophe that keeps a spreadsheet from running it."
+    return unicodedata.normalize("NFC", unguarded(cell))
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Sheet:
     @classmethod
     def under(cls, header: int, rows: Rows, source: Path, decimal: str | None = None) -> "Sheet":
         "The table whose column names are in row `header` of `rows`."
-        names = [_unguard(name) for name in rows[header]]
+        names = [_plain(name) for name in rows[header]]
         body = {k: row for k, row in rows.items() if k > header}
         width = len(names)
         for k, row in body.items():
@@ -65,9 +66,9 @@ class Sheet:
     def at(self, place: int) -> pd.Series:
         "The column at `place`, under the file's name for it."
         column = self.cells[place].rename(self.names[place] or f"column {place + 1}")
-        if guarded := {cell: _unguard(cell) for cell in column.unique() if cell.startswith("'")}:
-            column = column.replace(guarded)
-        return column
+        odd = (cell for cell in column.unique() if cell.startswith("'") or not cell.isascii())
+        changed = {cell: _plain(cell) for cell in odd if cell != _plain(cell)}
+        return column.replace(changed) if changed else column
 
     def find(self, keys: str) -> int | None:
         "The place of the first of the space-separated `keys` that names a column."

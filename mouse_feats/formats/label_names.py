@@ -7,6 +7,7 @@ __all__ = ['Cast', 'is_undirected', 'behavior_of', 'everyone', 'subject_in_name'
 
 # %% ../../nbs/07_formats/47_label_names.ipynb #a0f093fd
 import itertools
+import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -119,8 +120,10 @@ class FileNames:
     kinds: dict[str, None] = field(default_factory=dict)
 
     def action(self, text: str) -> str:
+        "`text` as renamed, in the spelling first met, whatever its case, accents or full stop."
         name = renamed(text, self.config.rename_actions)
-        return self.spellings.setdefault(fold(name), name)
+        key = fold(unicodedata.normalize("NFKC", name)).removesuffix(".")
+        return self.spellings.setdefault(fold(name), self.spellings.setdefault(key, name))
 
     def is_used(self, action: str) -> bool:
         # A label that means unscored in one channel is no action in another.
