@@ -93,6 +93,7 @@ def measure(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
     if name in SETTINGS:
         scores = mf.train(videos, folder, SETTINGS[name], folds=3, **how).scores
         assert scores is not None
+        counts = scores.counts
     else:  # plain training on a few videos from outside each fold
         measure(dataset, out, "one", seed)
         rng, found = np.random.default_rng(seed), []
@@ -100,10 +101,11 @@ def measure(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
             rest = rng.permutation([v.video_id for v in videos if v.video_id not in fold.videos])
             few = videos.subset(rest[: int(name.split("_")[0])].tolist())
             run = mf.train(few, folder / str(k), model=ONE, **how)
-            found.append(mf.predict(run, videos.subset(fold.videos), progress=False))
-        scores = mf.score(videos, pd.concat(found))
-    scores.counts.to_csv(kept, index=False)
-    return scores.counts
+            held = videos.subset(fold.videos)
+            found.append(mf.score(held, mf.predict(run, held, progress=False)).counts)
+        counts = pd.concat(found, ignore_index=True)
+    counts.to_csv(kept, index=False)
+    return counts
 
 
 def measure_all(dataset: Path, out: Path, names: Sequence[str], seed: int) -> None:

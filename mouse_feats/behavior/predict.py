@@ -126,9 +126,9 @@ class _Search:
     all_pairs: bool
     notes: _Notes = field(default_factory=lambda: defaultdict(list))
 
-    def __call__(self, stored: Dataset) -> tuple[Searched, list[dict[str, Any]]]:
-        "The record and the bouts of the one video of `stored`."
-        run, learnt, videos = self.run, self.run.learnt, surveyed(stored, self.reading)
+    def __call__(self, videos: Dataset) -> tuple[Searched, list[dict[str, Any]]]:
+        "The record and the bouts of the one video of `videos`, which is `Surveyed`."
+        run, learnt = self.run, self.run.learnt
         video, windows = cast(Surveyed, videos[0]), _load(run, videos, self.notes)
         mice = windows.bodies[video.video_id].mice
         asked = _asked(run, video, in_roles(video, mice, self.reading), self.all_pairs)
@@ -136,7 +136,8 @@ class _Search:
 
         old = checksums(windows.lookup, video.video_id) if learnt.checksums else set()
         if old and video.min_confidence:  # it may have been trained on as it is stored
-            uncut = FeaturesLookup(stored, run.config.features_config, None, "cpu", progress=False)
+            features = run.config.features_config
+            uncut = FeaturesLookup(surveyed(videos), features, None, "cpu", progress=False)
             old |= checksums(uncut, video.video_id)
         met, fold = recognise(learnt, video.identity, old)
         networks, tuning = run.networks, learnt.tuning
@@ -242,7 +243,7 @@ def predict(
             settings |= {k: v for k, v in importing.items() if k in ImportConfig.model_fields}
             settings |= _kept(dataset[0].import_settings)
         search = _Search(run, ImportConfig(**settings), kaggle, all_pairs)
-        bouts = _table(search, dataset, progress)
+        bouts = _table(search, surveyed(dataset, search.reading), progress)
     for note, items in search.notes.items():
         if items:
             warnings.warn(f"{note}: {listed(dict.fromkeys(items))}.", DataWarning, stacklevel=2)
