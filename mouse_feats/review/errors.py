@@ -69,7 +69,7 @@ def disagreement_table(study: Study, count: int = 50) -> pd.DataFrame:
     "The `count` longest stretches that were `missed` or a `false alarm`, as a table of bouts."
     every = (
         (round(trial.video.clock.duration([span]), 9), trial, behavior, kind, span)
-        for trial in study.scored
+        for trial in (study.trials if study.joined.are_labels else study.scored)
         for behavior, (true, said) in _sides(trial).items()
         for kind, a, b in (("missed", true, said), ("false alarm", said, true))
         for span in without(a, b)

@@ -66,7 +66,8 @@ def _tables(
     tables |= {"pairs": pair_table(study), "videos": video_table(study)}
     if study.scores is not None:
         tables |= {"scores": study.scores.table, "confusions": confusion_table(study)}
-        tables["disagreements"] = disagreement_table(study)
+    if len(wrong := disagreement_table(study)) or study.scores is not None:
+        tables["disagreements"] = wrong
     return tables | {"uncertain": uncertain_table(study)}
 
 # %% ../../nbs/08_review/14_report.ipynb #3503d1ba

@@ -164,12 +164,23 @@ def _groups(tables: _Tables, column: str) -> Section:
     )
 
 # %% ../../nbs/08_review/13_sections.ipynb #9c370eb1
+def _disagreements(study: Study, tables: _Tables, title: str) -> list[Table]:
+    if (rows := tables.get("disagreements")) is None:
+        return []
+    titles = {trial.video.video_id: trial.title for trial in study.trials}
+    shown = rows.assign(video_name=rows["video_id"].map(titles))
+    columns = f"Video: video_name | Animals: who | Action: action | Error: kind | {_SPAN}"
+    return [Table("disagreements", title, shown, f"{columns} | Length (s): seconds .1f")]
+
+
 def _accuracy(study: Study, tables: _Tables) -> Section:
+    if study.joined.are_labels:
+        text = "These bouts are the videos' own labels, so there is nothing to score them by. "
+        text += "The command agree compares two people's labels."
+        edits = _disagreements(study, tables, "Differences from the dataset's labels")
+        return Section("accuracy", "Accuracy", text, (), edits)
     if study.scores is None:
         text = "No video here has labels of these actions, so accuracy on these videos is unknown."
-        if study.joined.are_labels:
-            text = "These bouts are the videos' own labels, so there is nothing to score them by. "
-            text += "The command agree compares two people's labels."
         return Section("accuracy", "Accuracy", text)
     scores, confusions = tables["scores"], tables["confusions"]
     columns = "Lab: lab_id | Action: action | Frame F1: f1 .2f | Precision: p .2f | Recall: r .2f"
@@ -178,10 +189,6 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
     )
     notes = ["Bouts match if they overlap by half.", *study.scores.to_dict()["notes"]]
     shown = scores.assign(p=scores["precision"], r=scores["recall"])
-    worst = f"Video: video_name | Animals: who | Action: action | Error: kind | {_SPAN}"
-    worst += " | Length (s): seconds .1f"
-    titles = {trial.video.video_id: trial.title for trial in study.trials}
-    wrong = tables["disagreements"].assign(video_name=lambda rows: rows["video_id"].map(titles))
     return Section(
         "accuracy",
         "Accuracy",
@@ -190,11 +197,11 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
         [("F1 by action", plot_scores(scores)), ("Confusions", plot_confusions(confusions))],
         [
             Table("scores", "Scores", shown, f"{columns} | Time r: time_r .2f", " ".join(notes)),
-            Table("disagreements", "Worst disagreements", wrong, worst),
+            *_disagreements(study, tables, "Worst disagreements"),
         ],
     )
 
-
+# %% ../../nbs/08_review/13_sections.ipynb #656fc186
 def _label_next(study: Study, stretches: pd.DataFrame) -> Section:
     text = "The unscored stretches where the model is least sure. Labels teach it most here. They "
     text += "are no fair sample, so train on them, and measure accuracy elsewhere."
