@@ -20,7 +20,10 @@ from mouse_feats.data.writer import write_dataset
 def videos(tmp_path_factory):
     options = {"seconds": 30, "labeled": ["sniff"]}
     recordings = [
-        simulate_recording(seed=k, video_id=k, video_name=f"day{k}", **options) for k in (1, 2, 3)
+        simulate_recording(
+            seed=k, video_id=k, video_name=f"day{k}", condition="ab"[k % 2], **options
+        )
+        for k in (1, 2, 3)
     ]
     return write_dataset(tmp_path_factory.mktemp("videos"), recordings)
 
@@ -72,6 +75,25 @@ def test_the_first_plot_appears_without_being_the_result(pictures):
     assert pictures(bare) == 1
     assert pictures("import sys; assert 'matplotlib.pyplot' not in sys.modules") == 0
     assert pictures("figure = mf.plot_ethogram(videos[0])") == 1
+
+
+def test_each_plot_of_a_report_appears_once_and_a_report_shows_none(pictures, tmp_path):
+    pictures("""
+        from mouse_feats.review import errors, groups, measures, plots
+        from mouse_feats.review.study import load_study
+        bouts = videos.bouts().assign(confidence=0.9)
+        study = load_study(videos, bouts)
+    """)
+    for call in (
+        "plot_animals(measures.animal_table(study))",
+        "plot_effects(groups.compare_groups(study, 'condition'))",
+        "plot_scores(study.scores.table)",
+        "plot_time_course(measures.animal_table(study, 10), 'sniff')",
+        "plot_pairs(measures.pair_table(study), 'sniff')",
+        "plot_confusions(errors.confusion_table(study))",
+    ):
+        assert pictures(f"plots.{call}") == pictures(f"figure = plots.{call}") == 1, call
+    assert pictures(f"mf.report(videos, bouts, {str(tmp_path / 'report.html')!r})") == 0
 
 
 def bars(figure, kind):
