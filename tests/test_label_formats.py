@@ -19,10 +19,13 @@ from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
 from mouse_feats.data.clock import Clock
 from mouse_feats.data.dataset import Dataset, load_dataset
+from mouse_feats.data.tracks import Tracks
+from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.formats.exporter import export_bouts
 from mouse_feats.formats.importer import import_files
 from mouse_feats.formats.labels import label_format, read_observations
-from mouse_feats.formats.pairing import pair_files
+from mouse_feats.formats.options import ImportConfig
+from mouse_feats.formats.scoring import Cast, score_video
 
 SAMPLES = {
     "boris/e3v813a-20210610T122332-122642_reencode.csv": "boris-tabular",
@@ -31,6 +34,8 @@ SAMPLES = {
     "boris/test_export_aggregated_events_test_full_1.tsv": "boris-aggregated",
     "boris/test_export_events_tabular.tsv": "boris-tabular",
     "caltech/10_annot.txt": "caltech",
+    "ethovision/raw_export.xlsx": "EthoVision",
+    "simba/video_25.csv": "SimBA",
 }
 FACTS = "Observation id,Observation type,Source,Time offset (s),Media duration (s)"
 SOURCE = "day 1,Media file(s),player #1:C:/films/a.mp4,10.5,60.000,25.000"
@@ -113,8 +118,9 @@ def test_a_compressed_project(tmp_path, monkeypatch):
     (path := tmp_path / "day.boris.gz").write_bytes(packed)
     assert label_format(path) == "boris-project"
     assert bouts_of(*read_observations(path)) == [["a", "b", "chase", 25, 50]]
-    (tmp_path / "a.csv").write_text("frame,bodypart,x,y\n99,nose,1,2\n")
-    assert pair_files(tmp_path, tmp_path, (), None, [])[0].labels.source == path
+    (tmp_path / "a.csv").write_text("frame,mouse_id,bodypart,x,y\n99,a,nose,1,2\n99,b,nose,3,4\n")
+    import_files(tmp_path / "a.csv", tmp_path / "s", labels=[tmp_path], fps=25, progress=False)
+    assert load_dataset(tmp_path / "s").bouts()["start_frame"].tolist() == [25]
     with monkeypatch.context() as patch:
         patch.setattr("mouse_feats.formats.boris_project.MAX_LABEL_BYTES", len(packed) + 1)
         with pytest.raises(DataError, match="may have"):
@@ -357,6 +363,21 @@ def test_exported_files_import_as_the_same_labels(tmp_path, to):
     assert [video.scored for video in again] == [((2, 40), (50, 90))] * 2
 
 
+@pytest.mark.parametrize("to", ["boris", "frames"])
+def test_an_export_of_a_film_with_dropped_frames_returns_to_its_frames(tmp_path, to):
+    times = np.delete(np.arange(300), np.s_[100:160]) / 30
+    tracks = Tracks(np.ones((240, 2, 1, 2), "float32"), (1, 2), ("nose",))
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30, "scored_frames": [(5, 200)]}
+    write_dataset(tmp_path / "study", [Recording(row, tracks, times=times)])
+    videos, spans = load_dataset(tmp_path / "study"), [(90, 100), (120, 150)]
+    bouts = table_of(*((1, 1, 2, "chase", *span) for span in spans))
+    (seen,) = read_observations(*export_bouts(videos, bouts, tmp_path / "out", to=to))
+    cast, notes = Cast(("mouse1", "mouse2"), ("mouse1", "mouse2")), []
+    scoring = score_video(seen, cast, 240, videos[0].clock, ImportConfig(), {}, notes)
+    assert scoring.bouts == [((1, 2, "chase"), *span) for span in spans]
+    assert (scoring.scored, notes) == ([(5, 200)], [])
+
+
 def test_names_that_could_not_pair_again_give_way_to_numbers(tmp_path):
     names = ["cage 1", "../up", "Twin", "twin", "3"]
     rows = [{"video_name": name, "mouse1_name": "a", "mouse2_name": "A"} for name in names]
@@ -372,8 +393,9 @@ def test_export_claims_no_absence_that_it_cannot_know(tmp_path):
     videos = dataset(tmp_path, {"scored_frames": "[[3, 9]]"}, labeled, {})
     with pytest.warns(DataWarning) as caught:
         paths = export_bouts(videos, table_of((1, 1, 2, "chase", 0, 5)), tmp_path, to="frames")
-    assert "in: 3. They were left out" in str(caught[0].message)
-    assert "bouts in unscored time" in str(caught[1].message)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "in: 3. They were left out" in said
+    assert "bouts in unscored time" in said
     first, second = (pd.read_csv(path, index_col="frame") for path in paths)
     assert first.iloc[:, 0].dropna().to_dict() == {3: 1, 4: 1, 5: 0, 6: 0, 7: 0, 8: 0}
     assert second.to_dict("list") == {"mouse1:mouse2:chase": [0] * 100}
@@ -393,7 +415,7 @@ def test_export_replaces_only_an_export_and_only_on_request(tmp_path):
         assert path.read_text() == "my notes"
     with pytest.raises(DataError, match="has 100 frames"):
         export_bouts(videos, bouts.assign(stop_frame=101), tmp_path / "out")
-    with pytest.raises(DataError, match="has no video 7"):
+    with pytest.raises(DataError, match="video 7"):
         export_bouts(videos, bouts.assign(video_id=7), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

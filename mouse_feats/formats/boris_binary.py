@@ -52,7 +52,7 @@ def _as_flags(sheet: Sheet) -> tuple[Sheet, list[str]]:
 # %% ../../nbs/07_formats/44_boris_binary.ipynb #ebdb2b74
 def _apart(title: str) -> tuple[str | None, str]:
     "The modifiers and the behaviour in a column's name."
-    found = re.fullmatch(r"(.+?) \((.*)\)", title)
+    found = re.fullmatch(r"(.+?) [(\uff08](.*)[)\uff09]", title)
     return (chosen(found[2]), found[1]) if found else (None, title)
 
 
