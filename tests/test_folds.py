@@ -129,7 +129,8 @@ def test_an_interrupted_run_of_folds_resumes_exactly(study, tmp_path):
 
 def test_the_report_takes_its_methods_and_bias_from_the_run(study, tmp_path):
     unlabelled = [replace(relabel(recording(k), dose=k % 2), bouts=None) for k in range(11, 15)]
-    videos = mf.write_dataset(tmp_path / "data", unlabelled)
+    shutil.copytree(study, tmp_path / "data")  # the run keeps no dose, so its videos must be there
+    videos = mf.write_dataset(tmp_path / "data", unlabelled, "new")
     mf.predict(study / "run", videos, tmp_path / "bouts.csv", progress=False)
     made = mf.report(
         videos, tmp_path / "bouts.csv", tmp_path / "r.html", compare="dose", progress=False
@@ -295,11 +296,11 @@ def test_a_video_is_recognised_with_other_body_parts(study, tmp_path):
 def test_a_video_that_was_never_predicted_is_not_a_zero(study, tmp_path):
     grown = mf.write_dataset(tmp_path, map(recording, range(1, 8)))
     for run in (None, study / "run"):
-        with pytest.warns(mf.DataWarning, match="not run on these videos: 7"):
+        with pytest.warns(mf.DataWarning, match="not run on them: videos 7"):
             found = load_study(grown, study / "run/out_of_fold.csv", run=run)
         assert [trial.video.video_id for trial in found.trials] == [1, 2, 3, 4, 5, 6]
         assert found.scores.mean_f1 == mf.load_run(study / "run").scores.mean_f1
-        assert "3 folds" in found.origin.methods
+        assert "3 folds" in found.joined.provenance.methods
 
 
 def test_a_lab_that_a_fold_never_saw_is_the_unknown_lab(tmp_path):
