@@ -28,6 +28,7 @@ from mouse_feats import demo
 from mouse_feats.cli import main
 from mouse_feats.core.files import atomic_file, repair
 from mouse_feats.data.simulate import simulate_recording
+from mouse_feats.review.clips import read_clips
 from mouse_feats.video.encode import write_video
 
 resource = pytest.importorskip("resource", reason="needs POSIX")
@@ -61,7 +62,7 @@ CASES = {
     "simulate": Case(
         "mf.simulate_dataset('out/x', videos_per_lab=1, test_videos_per_lab=1, seconds=1,",
         "",
-        "render=[101])",
+        "seed=1)",
         "check out/x",
     ),
     "export": Case(f"export {DATA} --out out/x", "../../none.csv", f"{BOUTS} --overwrite"),
@@ -92,7 +93,7 @@ CASES = {
         f"clips {DATA} {BOUTS} --pad-seconds 0 --out out/x",
         "--count 3",
         "--count 2 --choose random --seed 1 --overwrite",
-        "mf.read_clips('out/x')",
+        "read_clips('out/x')",
     ),
     "shard": Case(
         f"shard {DATA} --resize 32 --max-samples 2 --out out/x",
@@ -175,7 +176,7 @@ def perform(command):
     if "(" not in command:
         return main(command.split())
     try:
-        eval(command)
+        eval(command, globals() | {"read_clips": read_clips})
     except mf.DataError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

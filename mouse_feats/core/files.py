@@ -120,6 +120,10 @@ def check_whole(path: PathLike) -> None:
         )
 
 # %% ../../nbs/00_core/01_files.ipynb #5243ef72
+def _aside(stage: Path, path: Path) -> Path:
+    return stage / "old" / f".{path.name}"  # hidden, as drafts are, from a search of all subfolders
+
+
 def _undo(folders: list[Path], token: str) -> None:
     "Put back what an unfinished write has moved, and delete its marks."
     if all(_mark(f, token).exists() and _stage(f, token).exists() for f in folders):
@@ -132,8 +136,8 @@ def _undo(folders: list[Path], token: str) -> None:
             if draft and not os.path.lexists(stage / draft) and os.path.lexists(path):
                 path.replace(stage / draft)
         for path, stage, _ in moves:
-            if os.path.lexists(stage / "old" / path.name):
-                (stage / "old" / path.name).replace(path)
+            if os.path.lexists(aside := _aside(stage, path)):
+                aside.replace(path)
     for folder in folders:
         _mark(folder, token).unlink(missing_ok=True)
 
@@ -168,7 +172,7 @@ class _Write:
         if folder not in self.locks:
             repair(folder)
             self.locks[folder] = _claim(stage)
-        return folder / path.name, stage / f"{path.stem[:40]}.{secrets.token_hex(8)}{path.suffix}"
+        return folder / path.name, stage / f".{path.stem[:40]}.{secrets.token_hex(8)}{path.suffix}"
 
     def refuse_rivals(self, folder: Path) -> None:
         repair(folder)
@@ -200,7 +204,7 @@ class _Write:
         for path in reversed(self.changes):
             with _blaming(path):
                 if several and os.path.lexists(path):
-                    path.replace(_stage(path.parent, self.token) / "old" / path.name)
+                    path.replace(_aside(_stage(path.parent, self.token), path))
         for path, draft in self.changes.items():
             with _blaming(path):
                 if draft:
