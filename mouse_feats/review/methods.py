@@ -73,7 +73,7 @@ def _accuracy(study: Study) -> Iterator[str]:
     if (scores := study.scores) is None or math.isnan(scores.mean_f1):
         return
     low, high = scores.mean_f1_interval
-    interval = "" if math.isnan(low) else f" (95% interval {low:.2f} to {high:.2f}, over videos)"
+    interval = "" if math.isnan(low) else f" (95% interval {low:.2f} to {high:.2f}, by resampling)"
     which = " that the model had not been trained on" if "trained_on" in study.bouts else ""
     if scores.trained_on:
         which = f", {len(scores.trained_on)} of which the model was trained on, which inflates it"

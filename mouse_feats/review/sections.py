@@ -85,7 +85,8 @@ def _commonest(table: pd.DataFrame) -> tuple[list[str], str]:
 def _amounts(tables: _Tables, bin_seconds: float) -> Iterator[Section]:
     animals, bins, pairs = tables["animals"], tables["bins"], tables["pairs"]
     if animals.empty:
-        yield Section("animals", "Animals", "There are no bouts, and no behaviours are listed.")
+        text = "There is nothing to measure: no behaviours are listed, or none of them was watched."
+        yield Section("animals", "Animals", text)
         return
     who = "Video: video_name | Animal: name | Id: animal_id | " + "Group: group | " * (
         "group" in animals
@@ -193,7 +194,7 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
         "accuracy",
         "Accuracy",
         f"Against the labels of {counted(len(study.scored), 'video')}, in every frame that was "
-        "scored, with 95% intervals from resampling videos.",
+        "scored, with 95% intervals from resampling.",
         [("F1 by action", plot_scores(scores)), ("Confusions", plot_confusions(confusions))],
         [
             Table("scores", "Scores", shown, f"{columns} | Time r: time_r .2f", " ".join(notes)),
