@@ -253,8 +253,12 @@ def test_a_replaced_video_keeps_the_facts_that_are_not_given_again(tmp_path):
     (day,) = run(tmp_path, path, labels=scored, overwrite=True)
     assert day.names == ["resident", "intruder"]
     labels(tmp_path, "day", "a,,x,4,5")
-    with pytest.raises(mf.DataError, match="resident"):
-        run(tmp_path, path, labels=scored, overwrite=True)
+    (day,) = run(tmp_path, path, labels=scored, overwrite=True)
+    assert (day.names, day.fact("mouse1_sex"), rows(day)[0][3:]) == (
+        ["resident", "intruder"],
+        "male",
+        [120, 150],
+    )
 
 
 def facts_file(folder, **cells):

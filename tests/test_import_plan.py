@@ -332,3 +332,27 @@ def test_no_trial_loses_a_label_or_what_was_covered(tens, bouts, trial):
     inside = mask([trial, *bouts])
     assert_array_equal(mask(video.scored)[inside], mask(covered)[inside])
     assert not mask(video.scored)[: inside.argmax()].any()
+
+
+def test_settings_may_name_a_kind_of_an_action(tmp_path):
+    header = "Observation id,Subject,Behavior,Modifiers,Behavior type,Start (s),Stop (s)"
+    events = ["m1,a,sniff,nose,STATE,1,2", "m1,a,sniff,flank,STATE,3,4"]
+    path, scored = pose(tmp_path, "m1"), table(tmp_path, header, *events, name="m1.csv")
+    with pytest.raises(mf.DataError, match=r"names 'sniff \(flnak\)', which no file has"):
+        run(tmp_path, path, labels=scored, drop_actions=["sniff (flnak)"])
+    asked = {"drop_actions": ["sniff (flank)"], "rename_actions": {"sniff (nose)": "greet"}}
+    assert rows(run(tmp_path, path, labels=scored, **asked)[0]) == [
+        ["mouse1", "mouse2", "greet", 30, 60]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked"), [("simba", {"undirected": ["all"]}), ("ethovision", {})]
+)
+def test_one_file_gives_both_pose_and_labels(shared, tmp_path, kind, asked):
+    folder = shared / "data/formats" / kind
+    for k, given_path in enumerate([folder, *sorted(folder.iterdir())[:1]]):
+        fps = 30 if kind == "simba" else None
+        video = run(tmp_path / str(k), given_path, labels=given_path, fps=fps, **asked)[0]
+        assert len(video.bouts())
+        assert video.fact("pix_per_cm_approx") == (20 if kind == "ethovision" else None)

@@ -37,18 +37,22 @@ DERIVED = (
 )
 
 
-def _spellings(columns: Iterable[str], known: Iterable[str]) -> list[str]:
+def _spellings(columns: Sequence[str], known: Iterable[str]) -> list[str]:
     "The names of `columns` in the dataset, where each fact about animals has one spelling."
     spelt = {fold(own[2]): own[2] for name in known if (own := OF_ANIMAL.fullmatch(name))}
     names = []
     for name in columns:
-        if own := re.fullmatch(r"(?i)mouse[\s_.-]*(\d+)[\s_.-]+(.+)", name):
+        if own := re.fullmatch(r"(?i)mouse[\s_.-]*(\d+)[\s_.-]*([^\d\s_.-].*|(?<=_).+)", name):
             fact = own[2] if OF_ANIMAL.fullmatch(name) else fold(own[2]).replace(" ", "_")
             name = f"mouse{int(own[1])}_{spelt.setdefault(fold(fact), fact)}"
+        elif own := re.fullmatch(r"(?i)trial[\W_]*(?:(start)|stop|end)[\W_]*s(ec\w*)?\W*", name):
+            name = "trial_start_s" if own[1] else "trial_stop_s"
+        elif name == "fps" and "frames_per_second" not in columns:
+            name = "frames_per_second"
         names.append(name)
     return names
 
-
+# %% ../../nbs/07_formats/53_facts.ipynb #75f98cec
 def _facts_table(path: PathLike, known: Sequence[str]) -> pd.DataFrame:
     expected = [*SPLIT_COLUMNS, *DERIVED, "resident", "fps", *known]
     typed, table = (read_table(path, text, columns=expected) for text in ((), True))
@@ -57,13 +61,11 @@ def _facts_table(path: PathLike, known: Sequence[str]) -> pd.DataFrame:
         raise DataError(f"{path} has the column {taken[0]}, which import fills in. Remove it.")
     for name in typed.select_dtypes("number").columns.drop("video_name", errors="ignore"):
         table[name] = table[name].str.replace(",", ".")  # the dataset's table has decimal points
-    if "frames_per_second" not in table:
-        typed, table = (t.rename(columns={"fps": "frames_per_second"}) for t in (typed, table))
-    for name in table.columns.intersection(list(NUMBER_READERS)):
-        table[name] = NUMBER_READERS[name](typed[name], path)
-    table.columns = pd.Index(_spellings(table.columns, known))
+    table.columns = typed.columns = pd.Index(_spellings(list(table.columns), known))
     if len(twice := table.columns[table.columns.duplicated()]):
         raise DataError(f"{path} has two columns for {twice[0]}. Remove one.")
+    for name in table.columns.intersection(list(NUMBER_READERS)):
+        table[name] = NUMBER_READERS[name](typed[name], path)
     return table
 
 # %% ../../nbs/07_formats/53_facts.ipynb #ec1c4620

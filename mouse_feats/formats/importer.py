@@ -9,7 +9,7 @@ __all__ = ['Plan', 'import_files']
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,13 +29,17 @@ from .footage import is_uneven
 from .options import KEPT_SETTINGS as KEPT_SETTINGS
 from .options import ImportConfig
 from .pairing import Paths
-from .partners import pair_files
+from .partners import Pairing, pair_files
 from .plan import plan_facts, plan_videos
 from .remarks import Remarks
 from .steps import Step
 from .stored import Stored, table_versions
 
 # %% ../../nbs/07_formats/20_importer.ipynb #d78ddabd
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _scored(steps: Sequence[Step]) -> str:
     scored, length = np.reshape([step.seconds for step in steps], (-1, 2)).sum(0)
     return f"{scored:,.1f} s of {length:,.1f} s scored ({scored / (length or 1):.0%})"
@@ -51,22 +55,26 @@ def _about(step: Step) -> Iterator[str]:
         yield "    its frames are uneven in time, so seconds convert by their timestamps"
     if aspect := video.fact("pixel_aspect"):
         yield f"    its film's pixels are not square ({aspect:.4g} to 1), and x is corrected for it"
-    bouts = f", {len(entry.scoring.bouts)} bouts" if entry and entry.scoring else ""
+    bouts = f", {_count(len(entry.scoring.bouts), 'bout')}" if entry and entry.scoring else ""
     trial = ", as time outside its trial is unknown" * bool(video.fact("frames_outside_trial"))
     yield f"    {_scored([step])}{trial}{bouts}"
     if step.changes:
         yield f"    changed: {listed(step.changes, 20)}"
 
-
-def _account(steps: Sequence[Step], done: bool) -> Iterator[str]:
+# %% ../../nbs/07_formats/20_importer.ipynb #b88d1ce3
+def _account(steps: Sequence[Step], pairings: Sequence[Pairing], done: bool) -> Iterator[str]:
     for step in steps:
         yield from _about(step)
+    planned = {step.entry.pairing for step in steps if step.entry}
+    for pairing in (one for one in pairings if one not in planned):
+        yield from (str(pairing), "    not imported")
     parts = [pair for step in steps if step.entry for pair in step.entry.parts.items()]
     if names := dict.fromkeys(old if old == new else f"{old} -> {new}" for old, new in parts):
         yield f"Body parts: {listed(names, 100)}"
     if found := dict.fromkeys(str(b) for step in steps for b in step.video.labeled):
         yield f"Looked for in the scored videos: {'  '.join(found)}"
-    yield f"In all, {_scored(steps)}."
+    if steps:
+        yield f"In all, {_scored(steps)}."
     for verb, text in [
         ("keep", "There already, with nothing to change"),
         ("update", "There already, with new facts"),
@@ -75,13 +83,14 @@ def _account(steps: Sequence[Step], done: bool) -> Iterator[str]:
         if some := [step.video.name or step.video.video_id for step in steps if step.verb == verb]:
             yield f"{text}: {listed(some)}"
 
-# %% ../../nbs/07_formats/20_importer.ipynb #b88d1ce3
+# %% ../../nbs/07_formats/20_importer.ipynb #485f0f1a
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     "What an import does: a step for each video, and its warnings and errors. It prints as text."
 
     root: Path
     split: str
+    pairings: list[Pairing]
     steps: list[Step]
     remarks: Remarks
     written: Dataset | None = None
@@ -102,10 +111,10 @@ class Plan:
     def lines(self) -> tuple[str, ...]:
         "Its account. That of a dry run ends with the errors and warnings."
         done = self.written is not None
-        lines = [*_account(self.steps, done)] if self.steps else []
+        lines = [*_account(self.steps, self.pairings, done)]
         if any(step.entry for step in self.steps) and not self.errors:
-            count = sum(step.writes for step in self.steps)
-            place = f"{count} video{'s' * (count != 1)} to the {self.split} split of {self.root}"
+            videos = _count(sum(step.writes for step in self.steps), "video")
+            place = f"{videos} to the {self.split} split of {self.root}"
             lines.append(f"{'Wrote' if done else 'Would write'} {place}.")
         return tuple(lines if done else lines + self.remarks.lines)
 
@@ -166,11 +175,12 @@ def import_files(
     `overwrite`. With no `pose`, the `facts` go to the videos that `out` has.
     A `dry_run` writes nothing, and returns the plan with its `errors` in place of raising them.
     """
-    config, remarks, steps = ImportConfig(**settings), Remarks(), list[Step]()
+    config, remarks = ImportConfig(**settings), Remarks()
     check_name(config.lab, "The lab")
     check_name(split, "The split")
     stored = Stored.open(Path(out), repair=not dry_run)
 
+    pairings, steps = list[Pairing](), list[Step]()
     with remarks.collecting():
         if facts and not (pose or pairs or labels or videos or swaps):
             if unused := settings.keys() - {"lab"}:
@@ -181,11 +191,12 @@ def import_files(
             pairings = pair_files(*files, remarks, animals=config.animals, others=[facts, swaps])
             asked = facts, swaps, overwrite, progress
             steps = plan_videos(pairings, stored, split, config, remarks, *asked)
+    plan = Plan(stored.root, split, pairings, steps, remarks)
     if dry_run:
-        return Plan(stored.root, split, steps, remarks)
+        return plan
 
     remarks.raise_errors()
     dataset = _write(steps, stored, split)
     for note in dict.fromkeys(remarks.notes):
         warnings.warn(note, DataWarning, stacklevel=2)
-    return Plan(stored.root, split, steps, remarks, dataset)
+    return replace(plan, written=dataset)

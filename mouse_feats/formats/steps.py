@@ -115,6 +115,12 @@ def _kept_cells(entry: Entry, earlier: Video, stored: Row) -> Row:
     return kept
 
 
+def _says_who(entry: Entry, earlier: Video) -> bool:
+    "Whether this import's facts or settings mean to give the animals other names or places."
+    settings = json.loads(entry.row["import_settings"])
+    return any(map(_WHO.fullmatch, entry.told)) or settings != earlier.import_settings
+
+# %% ../../nbs/07_formats/55_steps.ipynb #a2b9a901
 def _refuse_drift(entry: Entry, earlier: Video, kept: Row, rate_given: bool) -> None:
     name, table = entry.name, earlier.root / f"{earlier.split}.csv"
     rate_given |= "frames_per_second" in entry.told
@@ -128,8 +134,7 @@ def _refuse_drift(entry: Entry, earlier: Video, kept: Row, rate_given: bool) -> 
     if entry.same_tracks or all(fold(a) == fold(b) for a, b in zip(before, now, strict=False)):
         return
     lost = [column for column in kept if column == "resident" or OF_ANIMAL.fullmatch(column)]
-    asked = any(map(_WHO.fullmatch, entry.told)) or len(entry.cast.names) == 1
-    if not asked and earlier.fact("import_settings") == entry.row["import_settings"]:
+    if len(entry.cast.names) > 1 and not _says_who(entry, earlier):
         lost += [f"mouse{k}_name" for k in range(1, len(earlier.names) + 1)]
     if lost:
         raise DataError(
@@ -169,14 +174,13 @@ def step_for_repeat(
     `declared` is whether the settings say what was looked for."""
     if entry.name != earlier.name and entry.scoring is None:  # a copy, which brings nothing new
         return Step("keep", earlier, earlier.clock, entry)
+    if entry.same_tracks and not _says_who(entry, earlier):
+        entry.row |= {f"mouse{k}_name": name for k, name in enumerate(earlier.names, 1)}
     if not (differences := _differences(entry, earlier, overwrite, declared)):
         told = {column: cell for column, cell in entry.told.items() if column not in entry.row}
-        if earlier.import_settings != json.loads(entry.row["import_settings"]):
-            told["import_settings"] = entry.row["import_settings"]
-        if "import_settings" in told or any(map(_WHO.fullmatch, entry.told)):
-            told |= {column: cell for column, cell in entry.row.items() if _WHO.fullmatch(column)}
-        if any(map(OF_ANIMAL.fullmatch, told)):
-            told["track_order"] = entry.row["track_order"]
+        if _says_who(entry, earlier) or any(map(OF_ANIMAL.fullmatch, told)):
+            own = [*filter(_WHO.fullmatch, entry.row), "track_order", "import_settings"]
+            told |= {column: entry.row[column] for column in own}
         return _update(earlier, stored, told, entry)
     if entry.scoring is None and earlier.labeled:
         raise DataError(

@@ -85,13 +85,14 @@ def tracks_of(
             if places != list(range(values.shape[axis])):
                 values = values.take(places, axis)
         more = np.full((frames - len(values), *values.shape[1:]), np.nan, np.float32)
-        return np.concatenate([values, more])
+        return np.concatenate([values, more]) if len(more) else values
 
     xy, sure = chosen(pose.tracks.xy), pose.tracks.confidence
     if stretch != 1:
-        xy[..., 0] *= stretch
+        xy = xy * np.array([stretch, 1], np.float32)
     if sure is not None:
         sure = chosen(sure)
         if min_confidence:
+            xy = xy.copy()
             xy[sure < np.float32(min_confidence)] = np.nan
     return Tracks(xy, tuple(cast.mice), tuple(parts.values()), sure)
