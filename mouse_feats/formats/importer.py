@@ -183,8 +183,8 @@ def import_files(
     pairings, steps = list[Pairing](), list[Step]()
     with remarks.collecting():
         if facts and not (pose or pairs or labels or videos or swaps):
-            if unused := settings.keys() - {"lab"}:
-                raise DataError(f"{listed(sorted(unused))} is for pose files. Give them too.")
+            if unused := [name for name, value in settings.items() if value and name != "lab"]:
+                raise DataError(f"{listed(unused)} is for pose files. Give them too.")
             steps = plan_facts(facts, stored, split, config.lab, remarks)
         else:
             files = pose or (), labels, videos, pairs
