@@ -127,9 +127,10 @@ def length_with(film: Footage, pose: Pose, fps: float, source: Path, notes: list
     problem = f"{source} has {tracked} frames, and {film.name} has {film.frames}."
     if not could_be_of(pose, film.frames, fps):
         raise DataError(f"{problem} Give the video that was tracked, or leave it out.")
-    # Rows that are stamped at another rate are not the film's first frames.
     if pose.times is not None and film.clock and film.frames > 1.01 * tracked:
-        if abs(pose.times[-1] - film.clock.seconds(tracked - 1)) > 0.5:
+        # Rows that are stamped at another rate are not the film's first frames.
+        drift = abs(pose.times[-1] - film.clock.seconds(tracked - 1))
+        if drift > 0.5:
             raise DataError(f"{problem} They have other frame rates, so leave the video out.")
     if tracked != film.frames and not (pose.open_ended and tracked < film.frames < 2 * tracked):
         notes.append(problem)
