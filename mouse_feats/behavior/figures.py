@@ -107,7 +107,7 @@ def _units(
             notes.append("For the intervals, videos that share an animal count as one.")
         if (shared & ~enough).any():
             notes.append("Intervals hold for these animals only, which are too few to resample.")
-    return units.groupby(["stratum", "unit"]).ngroup().to_numpy(), notes
+    return np.asarray(units.groupby(["stratum", "unit"]).ngroup(), np.intp), notes
 
 # %% ../../nbs/04_behavior/07_figures.ipynb #e09dfca9
 def _mean_of(rows: _Floats) -> _Floats:
