@@ -21,6 +21,7 @@ from .overlap import TALLY_COLUMNS, tally_spans
 from .raters import Rater, Rating, name_key, read_raters
 from .summary import Row, Summary, plain_values
 from ..core.errors import DataError, DataWarning, listed, suggest
+from ..data.clock import Clock
 from ..data.spans import Span, common_spans, merge_spans
 from ..formats.pairing import Paths
 
@@ -108,7 +109,7 @@ def _tallies(
             sides[tuple(sorted(animals) if undirected else animals)][side] += spans
     scored = common_spans(ratings[0].scored, ratings[1].scored)
     for first, second in sides.values() or [[[], []]]:
-        yield tally_spans(merge_spans(first), merge_spans(second), scored, fps)
+        yield tally_spans(merge_spans(first), merge_spans(second), scored, Clock(fps))
 
 # %% ../../nbs/04_behavior/24_agreement.ipynb #96802132
 def _chosen(names: Sequence[str], known: Mapping[str, str]) -> list[str]:

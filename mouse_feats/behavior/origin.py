@@ -79,6 +79,7 @@ def provenance_of(
         undirected=learnt.undirected,
         counts=learnt.counts,
         counted={k: identity for k, identity in learnt.identities.items() if k in counted},
+        known_animals=learnt.known_animals if counted else "",
         importing=dict(importing or {}),
         videos=[*videos],
     )

@@ -8,6 +8,7 @@ __all__ = ['OVERLAPS', 'TALLY_COLUMNS', 'count_frames', 'tally_spans']
 # %% ../../nbs/04_behavior/06_overlap.ipynb #96c1595f
 from collections.abc import Iterable, Sequence
 
+from ..data.clock import Clock
 from ..data.spans import Span, common_spans
 
 # %% ../../nbs/04_behavior/06_overlap.ipynb #f54555da
@@ -43,10 +44,11 @@ TALLY_COLUMNS = [
 
 
 def tally_spans(
-    truth: Sequence[Span], predicted: Sequence[Span], scored: Sequence[Span], fps: float
+    truth: Sequence[Span], predicted: Sequence[Span], scored: Sequence[Span], clock: Clock
 ) -> tuple[float, ...]:
     "The `TALLY_COLUMNS` of two merged lists, cut to the `scored` frames."
     truth, predicted = common_spans(truth, scored), common_spans(predicted, scored)
     tp, fp, fn = count_frames(truth, predicted)
     matched = (_match_bouts(truth, predicted, overlap) for overlap in OVERLAPS)
-    return tp, fp, fn, (tp + fn) / fps, (tp + fp) / fps, len(truth), len(predicted), *matched
+    seconds = clock.duration(truth), clock.duration(predicted)
+    return tp, fp, fn, *seconds, len(truth), len(predicted), *matched

@@ -154,7 +154,8 @@ class _Search:
         bouts = decode(found, step, video.n_frames, rules, *limits, present=present)
         flags = {"trained_on": met and not out_of_fold, "out_of_fold": out_of_fold}
         rows = [_row(video, *bout) | flags for bout in sorted(bouts, key=lambda bout: bout[1])]
-        return Searched.of(video, behaviors=[*present], n_bouts=len(rows), **flags), rows
+        sought = {"behaviors": [*present], "unlearnt": [*learnt.tuning.unlearnt(video.lab_id)]}
+        return Searched.of(video, n_bouts=len(rows), **sought, **flags), rows
 
 # %% ../../nbs/04_behavior/17_predict.ipynb #6e566926
 NAME_COLUMNS = ["video_name", "agent_name", "target_name"]

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from .facts import animal_groups
 from .figures import Figures, summarise
 from .overlap import TALLY_COLUMNS, tally_spans
 from .summary import Row, Summary
@@ -90,15 +91,6 @@ class Scores(Summary):
         return self._text(rows, seen)
 
 # %% ../../nbs/04_behavior/09_scores.ipynb #d997f240
-def _flags(joined: Joined, column: str) -> dict[int, bool]:
-    "Whether each video is `trained_on`, or `out_of_fold`, as far as its rows or provenance say."
-    flags = {k: getattr(one, column) for k, one in joined.searched.items() if one.behaviors}
-    if column in joined.bouts:
-        rows = joined.bouts.groupby("video_id")[column].any()
-        flags |= zip(rows.index.tolist(), rows.tolist(), strict=True)
-    return flags
-
-
 def _split_trained(
     flags: Mapping[int, bool], labelled: list[int], include: bool
 ) -> tuple[list[int], list[int], list[str]]:
@@ -137,7 +129,8 @@ def _sought(joined: Joined, video: Video) -> Callable[[Behavior], bool]:
         return lambda _: True
     asked = {Behavior(*behavior) for behavior in own.behaviors}
     asked |= {video.canonical(behavior) for behavior in asked}
-    return lambda behavior: behavior in asked or behavior.action in provenance.unlearnt
+    failed = {*provenance.unlearnt, *own.unlearnt}
+    return lambda behavior: behavior in asked or behavior.action in failed
 
 # %% ../../nbs/04_behavior/09_scores.ipynb #ccc62198
 def _count(
@@ -157,7 +150,7 @@ def _count(
         for behavior in (b for b in looked_for if not actions or b.action in actions):
             true, found = (side.get(behavior, []) for side in both)
             if found or sought(behavior):
-                counts = tally_spans(true, found, scored, video.fps)
+                counts = tally_spans(true, found, scored, video.clock)
                 rows.append((video.lab_id, video.video_id, behavior.action, *counts))
             else:
                 unasked.append(str(behavior))
@@ -181,7 +174,7 @@ def _count(
     ]
     keys = COUNT_COLUMNS[:3]
     table = pd.DataFrame(rows, columns=keys + TALLY_COLUMNS).groupby(keys).sum().reset_index()
-    return table, doubts, notes
+    return table.assign(animal_group=table["video_id"].map(animal_groups(videos))), doubts, notes
 
 # %% ../../nbs/04_behavior/09_scores.ipynb #f65a5b9c
 def score_joined(
@@ -196,7 +189,7 @@ def score_joined(
             f"some with an annotation file under {videos.split}_annotation and with their "
             "behaviors_labeled filled in."
         )
-    kept, trained, doubts = _split_trained(_flags(joined, "trained_on"), labelled, include_trained)
+    kept, trained, doubts = _split_trained(joined.flags("trained_on"), labelled, include_trained)
     doubts += _check_actions(videos, joined.bouts, actions)
     counts, more, notes = _count(joined, videos.subset(kept), actions)
     if counts.empty:
@@ -211,11 +204,12 @@ def score_joined(
     unlearnt = joined.provenance.unlearnt if joined.provenance else {}
     if failed := sorted(unlearnt.keys() & set(counts["action"])):
         notes.append(f"The model failed to learn these, and misses them all: {listed(failed)}.")
-    flags = _flags(joined, "out_of_fold")
+    flags = joined.flags("out_of_fold")
     if folded := [k for k in counts["video_id"].unique() if flags.get(k) and k not in trained]:
         notes.append(
             f"Out of fold: {len(folded)} video(s), each predicted by a model that never saw it."
         )
+        notes += filter(None, [joined.provenance.known_animals] if joined.provenance else [])
     said = (*joined.doubts, *doubts, *joined.notes, *notes)
     return Scores(counts, said, tuple(trained), tuple(sorted(map(int, folded))))
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 
 from .config import TrainConfig
-from .facts import animal_groups, role_names
+from .facts import role_names
 from .folds import Split, divide, known_animals
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
@@ -36,7 +36,6 @@ from ..data.dataset import Dataset, open_split
 from ..data.identity import Identity, first_copies, same_recording
 from mouse_feats.data.provenance import (
     Provenance,
-    attach_provenance,
     bouts_checksum,
     read_provenance,
     write_provenance,
@@ -169,11 +168,7 @@ def _out_of_fold(run: Run, videos: Dataset, job: Job, progress: bool) -> None:
             bouts = predict(run, videos, device=job.group.device, progress=progress)
             bouts = bouts.drop(columns=NAME_COLUMNS, errors="ignore")
             found = cast(Provenance, read_provenance(bouts))
-            for lab in learnt.tuning.labs:
-                found.unlearnt |= learnt.tuning.unlearnt(lab)
-            attach_provenance(bouts, found)
             counts = score(videos, bouts, actions=run.config.actions).counts
-        counts["animal_group"] = counts["video_id"].map(animal_groups(videos))
         learnt.counts = json.loads(counts.to_json(orient="records"))
         note_failures(learnt)
     nameless = [one.model_copy(update={"name": None}) for one in found.videos]

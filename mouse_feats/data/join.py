@@ -39,6 +39,14 @@ class Joined:
     notes: tuple[str, ...]
     doubts: tuple[str, ...]
 
+    def flags(self, column: str) -> dict[int, bool]:
+        "Whether each video is `trained_on`, or `out_of_fold`, as far as rows or provenance say."
+        flags = {k: getattr(one, column) for k, one in self.searched.items() if one.behaviors}
+        if column in self.bouts:
+            rows = self.bouts.groupby("video_id")[column].any()
+            flags |= zip(rows.index.tolist(), rows.tolist(), strict=True)
+        return flags
+
 
 _Remarks = defaultdict[str, list[object]]  # the start of a sentence, and the videos that end it
 

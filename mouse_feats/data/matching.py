@@ -25,8 +25,11 @@ class Match:
 
 
 def _named(wanted: Searched, videos: Dataset) -> list[Video]:
+    def names(video: Video) -> list[str]:  # tables show a video that has no name by its id
+        return [video.name] if video.name else [f"{video.video_id}", f"Video {video.video_id}"]
+
     name = (wanted.name or "").casefold()
-    return [video for video in videos if name == (video.name or str(video.video_id)).casefold()]
+    return [video for video in videos if name in map(str.casefold, names(video))]
 
 
 def _by_tracks(wanted: Searched, videos: Dataset) -> list[Video]:

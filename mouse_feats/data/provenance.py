@@ -31,6 +31,7 @@ class Searched(Config):
     n_frames: int | None = None
     identity: Identity = {}
     behaviors: list[tuple[int, int, str]] | None = Field(default=None, description="Looked for")
+    unlearnt: list[str] = Field(default=[], description="Actions not learnt for its lab")
     n_bouts: int = Field(default=0, description="How many were found")
     trained_on: bool = False
     out_of_fold: bool = False
@@ -51,6 +52,7 @@ class Provenance(Config):
     undirected: list[str] = []
     counts: list[dict[str, Any]] = Field(default=[], description="Out of fold, by video and action")
     counted: dict[int, Identity] = Field(default={}, description="The videos of those counts")
+    known_animals: str = Field(default="", description="What to say with those counts, if anything")
     importing: dict[str, Any] = Field(default={}, description="How pose files are to be read")
     videos: list[Searched] = []
     bouts_sha256: str = Field(default="", description="Of the bouts as they were predicted")
@@ -90,6 +92,11 @@ def read_provenance(bouts: pd.DataFrame | PathLike) -> Provenance | None:
             del fields["facts"]
             fields["videos"] = [{"video_id": k} for k in fields.pop("predicted")]
             fields["bouts_sha256"] = content["bouts_sha256"]
+            fields["unlearnt"] = {  # a threshold is half of the held-out F1
+                action: f"its held-out F1 is at most {2 * cut:.2f}"
+                for action, cut in fields["thresholds"].items()
+                if cut < 0.025
+            }
         return Provenance(**fields)
     except (ValueError, KeyError, TypeError) as error:
         raise DataError(f"{beside} is damaged ({error}). Remove it, or predict again.") from error

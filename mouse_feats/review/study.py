@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from tqdm import tqdm
 
-from ..behavior.scores import Scores, _flags, gather_spans, score_joined
+from ..behavior.scores import Scores, gather_spans, score_joined
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..data.bouts import Behavior, read_bouts
@@ -61,7 +61,7 @@ class Study:
 
     def flags(self, column: str) -> dict[int, bool]:
         "Whether each video is `trained_on`, or `out_of_fold`, where that is known."
-        return _flags(self.joined, column)
+        return self.joined.flags(column)
 
     @cached_property
     def scores(self) -> Scores | None:

@@ -121,9 +121,9 @@ def pinned():
 
 
 def holds(fact, facts):
-    """A demand holds if no more is demanded."""
+    """A demand holds if no more is demanded, and "one or more" if any number will do."""
     if not fact.startswith("requires("):
-        return fact in facts
+        return fact in facts or fact.replace("[+]", "[*]") in facts
     demands = ({*each[9:-1].split()} for each in facts if each.startswith("requires("))
     return any(demand <= {*fact[9:-1].split()} for demand in demands)
 
