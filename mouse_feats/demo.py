@@ -33,7 +33,7 @@ from .review.clips import cut_clips
 from .review.report import report
 
 # %% ../nbs/12_demo.ipynb #bbe1f9d1
-def _make_room(out: Path) -> None:
+def _claim_folder(out: Path) -> None:
     stamp = out / "demo.json"
     if stamp.exists():
         read_json(stamp, "demo", 1)
@@ -75,7 +75,7 @@ def run_demo(
     config = TrainConfig.resolve(quick, steps=steps, smooth_seconds=0.1)
     device = pick_device(device)
     with sole_writer(out) as folder:
-        _make_room(folder)
+        _claim_folder(folder)
         with draft_folder(folder) as draft:
             scores = _perform(draft, config, device, progress)
             with written_together():

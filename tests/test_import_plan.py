@@ -30,8 +30,8 @@ def film(path, stamps=range(300), *, rate=30, size=(256, 16), aspect=1, codec="l
     """A black film whose frames are shown at `stamps`, in units of 1 / `rate` seconds."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=rate)
-        stream.width, stream.height = size
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = size
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.sample_aspect_ratio = Fraction(aspect)
         for stamp in stamps:
             frame = av.VideoFrame.from_ndarray(np.zeros((*size[::-1], 3), np.uint8))

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from released.samples import FEATURES, FOLLOW, QUIET, followed, lookup
 
 import mouse_feats as mf
-from mouse_feats.demo import _make_room
+from mouse_feats.demo import _claim_folder
 
 RELEASES = sorted(path for path in (Path(__file__).parent / "released").glob("[0-9]*"))
 
@@ -28,13 +28,14 @@ def test_there_is_an_example_of_every_format():
         return {kind for path in paths for kind in re.findall(pattern, path.read_bytes())}
 
     sources = [*Path(mf.__file__).parent.rglob("*.py")]
-    written = kinds(rb'(?:_FORMAT|_KIND, _VERSION) = "(\w+)"', sources)
+    written = kinds(rb'(?:_FORMAT|_KIND, _VERSION|_STAMP, _VERSION) = "(\w+)"', sources)
     written |= kinds(rb'(?:read|write)_json\(.*, "(\w+)", \w+\)', sources)
     written |= kinds(rb'write_run\(\w+, "(\w+)"', sources)
-    written |= kinds(rb'"format": "mouse_feats\.(\w+)"', sources) - {b"audit"}  # only printed
+    written |= kinds(rb'"format": "mouse_feats\.(\w+)"', sources)
+    written -= {b"audit", b"store"}  # one is only printed, and a cache builds itself again
     any_kind = b"|".join(sorted(written, key=len, reverse=True))
     stored = kinds(rb"mouse_feats\.(%s)" % any_kind, filter(Path.is_file, RELEASES[-1].rglob("*")))
-    assert len(written) >= 14
+    assert len(written) >= 13
     assert written <= stored
 
 
@@ -85,12 +86,10 @@ def test_checkpoint():
     )
 
 
-def test_a_track_cache_is_used_as_it_is():
-    before = Path("tracks.cache").read_bytes()
+def test_an_earlier_track_cache_is_used_or_built_again():
     batch = {"video_id": [4], "agent": [1], "target": [2], "frame": [50]}
     cached, built = (lookup(c).preprocess_batch(batch, False) for c in ("tracks.cache", None))
     torch.testing.assert_close(cached, built, equal_nan=True)
-    assert Path("tracks.cache").read_bytes() == before
 
 
 def test_tables_keep_their_columns():
@@ -159,8 +158,8 @@ def test_a_folder_of_clips_is_known_as_ours():
 
 def test_a_demo_folder_is_known_as_ours():
     Path("demo/run").mkdir()
-    _make_room(Path("demo"))
-    assert not Path("demo/run").exists()
+    _claim_folder(Path("demo"))
+    assert Path("demo/run").exists()
 
 
 def test_features_and_shards():

@@ -205,7 +205,8 @@ def test_values_swapped_between_videos_count_as_other_data(tmp_path, column):
         table[column] = ["a" if row == odd else "b" for row in range(len(table))]
         table.to_csv(path, index=False)
         videos = mf.load_dataset(tmp_path / "data", "train")
-        loaded = load_labelled(videos, TrainConfig(), torch.device("cpu"), None, False)
+        config = TrainConfig(model={"columns": ["arena_type", "agent_strain"]})
+        loaded = load_labelled(videos, config, torch.device("cpu"), None, False)
         found.append(data_identity(*loaded))
     changed = {name for name in found[0] if found[0][name] != found[1][name]}
     assert changed == {f"the row of video {video}" for video in table["video_id"][:2]}

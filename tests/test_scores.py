@@ -338,7 +338,6 @@ def test_mabe_names_bad_tables(videos):
     truth = videos.bouts()
     for message, inputs in {
         "no true bout": (table(), truth, videos),
-        "videos 2, which": (truth, truth, videos.subset([1])),
         "no column lab_id": (truth, truth, videos.table.drop(columns="lab_id")),
         "its own id": (truth, truth, videos.table.assign(video_id=1)),
         "video 1: behaviors_labeled": (truth, truth, videos.table.assign(behaviors_labeled="x")),

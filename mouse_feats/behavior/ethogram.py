@@ -26,7 +26,7 @@ from ..core.files import PathLike
 from ..core.plotting import figure_of, new_axes
 from ..data.bouts import Behavior, no_bouts, read_bouts
 from ..data.dataset import Dataset
-from ..data.join import _claims, join_bouts
+from ..data.join import claimed_videos, join_bouts
 from ..data.matching import find_video
 from ..data.provenance import attach_provenance, read_provenance
 from ..data.spans import Span, without
@@ -110,7 +110,7 @@ def _own_bouts(video: Video, bouts: pd.DataFrame | PathLike) -> pd.DataFrame:
     alone = Dataset(pd.DataFrame([video.row]), video.root, video.split)
     found = [
         ((match.by_tracks, own.name == video.name, own.video_id == video.video_id), own, rows)
-        for own, rows in _claims(table, provenance)
+        for own, rows in claimed_videos(table, provenance)
         if (match := find_video(own, alone))
     ]
     if not found and provenance and provenance.videos:

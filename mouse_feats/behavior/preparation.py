@@ -109,7 +109,7 @@ def load_labelled(
     "Read the labelled videos, and fill in the body parts and actions of `config`."
     with listing_errors(videos):
         # Only the audit can tell labels that are cut short from those of another recording.
-        doubtful = (v for v in videos if overruns(v, v.bouts()) or v.fact("half_replaced"))
+        doubtful = (v for v in videos if overruns(v, v.bouts()))
         refuse_errors(videos.subset(video.video_id for video in doubtful))
         labels = read_labels(videos := surveyed(videos))
         videos = videos.subset(one.video.video_id for one in labels)

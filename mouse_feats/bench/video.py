@@ -178,7 +178,7 @@ def _simulate(path: Path, seconds: int, size: tuple[int, int]) -> Path:
     options = {"preset": "veryfast", "g": "30", "sc_threshold": "0"}
     with av.open(str(path), "w") as container:
         stream = container.add_stream("h264", rate=30, options=options)
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         for n in range(30 * seconds):
             turn[n % 30].pts = n
             container.mux(stream.encode(turn[n % 30]))

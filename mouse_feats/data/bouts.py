@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..core.errors import DataError
-from ..core.files import PathLike
+from ..core.files import PathLike, repair
 from .cells import read_cells
 from .spans import Span, covered
 from mouse_feats.data.tables import (
@@ -148,6 +148,7 @@ def read_bouts(bouts: PathLike | pd.DataFrame) -> pd.DataFrame:
 def check_bouts_path(path: PathLike) -> None:
     "Refuse to write bouts over anything but earlier bouts."
     path = Path(path)
+    repair(path.parent)
     if path.is_dir():
         raise DataError(f"{path} is a folder. Give the name of a file to write.")
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet"):

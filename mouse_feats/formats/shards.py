@@ -21,7 +21,7 @@ from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data.bouts import UNKNOWN, Behavior, frame_states
 from ..data.dataset import Dataset, open_split
-from ..data.film import open_film
+from ..data.film import film_tracks, open_film
 from ..data.spans import Span
 from ..data.tracks import Tracks
 from ..data.video import Video
@@ -60,7 +60,7 @@ def _survey(videos: Sequence[Video], size: tuple[int, int] | None) -> tuple[Shar
     parts: dict[str, None] = {}
     animals, sizes, lengths = 0, [], []
     for video in videos:
-        tracks = video.tracks()
+        tracks = film_tracks(video)
         sizes.append(open_film(video, tracks, "leave the video out").size)
         parts |= dict.fromkeys(tracks.bodyparts)
         animals = max(animals, len(_mice(video, tracks)))
@@ -95,7 +95,7 @@ def _labels(
 
 
 def _samples(video: Video, layout: ShardLayout, every: int, fit: bool) -> Iterator[dict[str, Any]]:
-    tracks = video.tracks()
+    tracks = film_tracks(video)
     source = np.array(open_film(video, tracks, "leave the video out").size)
     zoom = min(np.array([layout.height, layout.width]) / source) if fit else 1
     height, width = (max(round(side), 1) for side in (source * zoom).tolist())

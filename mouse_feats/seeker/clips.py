@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..core.errors import DataError, DataWarning, listed
 from ..data.dataset import Dataset
-from ..data.film import open_film
+from ..data.film import film_tracks, open_film
 from ..data.tracks import Tracks
 from ..data.video import Video
 from .sizes import WIDTH, animal_width, frame_step, scaled_reader, width_limits
@@ -78,7 +78,7 @@ def _width(film: VideoReader, centres: _Array, share: _Array) -> float | None:
 
 
 def _cut(video: Video, count: int, frames: int, size: int, draw: random.Random) -> Iterator[Clip]:
-    tracks = video.tracks()
+    tracks = film_tracks(video)
     film = open_film(video, tracks, "leave the video out")
     (xy, share), step = body_points(tracks), frame_step(video.fps, film.path)
     centres, span = body_centres(xy), (frames - 1) * step + 1

@@ -1,6 +1,6 @@
 """Write a tiny simulated example of every stored format.
 
-    python tests/released/samples.py tests/released/0.1.0
+    python tests/released/samples.py tests/released/VERSION
 
 Run it once for a release that changes a format, into a new folder. An earlier folder stands for
 what users have on their disks, and is never written again.
@@ -17,7 +17,7 @@ import torch
 
 import mouse_feats as mf
 from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.demo import _make_room
+from mouse_feats.demo import _claim_folder
 from mouse_feats.video import write_video
 
 QUIET = {"device": "cpu", "progress": False}
@@ -50,7 +50,6 @@ def write_all():
         options = {"seconds": 20, "fps": 5, "bodyparts": PARTS, "rates": {"chase": 8}}
         made = [simulate_recording(seed=k, video_id=k, labeled=CHASES, **options) for k in ids]
         mf.write_dataset("data", made, split)
-    lookup("tracks.cache")
     brief = {"steps": 2, "batch_size": 2, **QUIET}
     longer = {"steps": 60, "batch_size": 8, "lr": 0.02, **QUIET}
     mf.train("data", "run", NETWORK, **longer)
@@ -76,7 +75,7 @@ def write_all():
     mf.cut_clips("scene.mp4", "bout.csv", "cut", pad_seconds=0, progress=False)
 
     Path("demo").mkdir()
-    _make_room(Path("demo"))
+    _claim_folder(Path("demo"))
     mf.save_features("features.h5", {"cage": FEATURES})
     mf.write_shards(({"__key__": f"s{k}", "x.npy": FEATURES[k]} for k in range(4)), "shards")
     layer = torch.nn.Linear(1, 1, bias=False)
