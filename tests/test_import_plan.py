@@ -356,3 +356,38 @@ def test_one_file_gives_both_pose_and_labels(shared, tmp_path, kind, asked):
         video = run(tmp_path / str(k), given_path, labels=given_path, fps=fps, **asked)[0]
         assert len(video.bouts())
         assert video.fact("pix_per_cm_approx") == (20 if kind == "ethovision" else None)
+
+
+def test_a_videos_own_name_is_no_subject(tmp_path):
+    path = pose(tmp_path, "day1_mouse2", ("resident", "intruder"))
+    lines = (f"{k / 30:.3f},{int(30 <= k < 60)}" for k in range(300))
+    scored = table(tmp_path, "time,attack", *lines, name="day1_mouse2.csv")
+    with pytest.raises(mf.DataError, match="--agent"):
+        run(tmp_path, path, labels=scored)
+    (video,) = quietly(tmp_path, path, labels=scored, agent="resident")
+    assert rows(video) == [["mouse1", "mouse2", "attack", 30, 60]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "renames"),
+    [("mouse1,sniff,3", {}), ("101,sniff,103", {"101": "mouse1", "103": "mouse3"})],
+)
+def test_a_number_may_be_a_boris_target(tmp_path, cells, renames):
+    path = pose(tmp_path, "day", ("mouse1", "mouse2", "mouse3"))
+    header = "Observation id,Subject,Behavior,Modifier #1,Behavior type,Start (s),Stop (s)"
+    scored = table(tmp_path, header, f"day,{cells},STATE,1,2", name="day.csv")
+    (video,) = quietly(tmp_path, path, labels=scored, rename_animals=renames)
+    assert rows(video) == [["mouse1", "mouse3", "sniff", 30, 60]]
+
+
+@pytest.mark.parametrize("animals", [("solo",), ("ind1", "ind2"), ("b", "a")])
+def test_facts_of_animals_need_their_order_in_an_earlier_dataset(tmp_path, animals):
+    path = run(tmp_path, pose(tmp_path, "day", animals)).table_path
+    pd.read_csv(path, dtype=str).drop(columns="track_order").to_csv(path, index=False)
+    facts = table(tmp_path, "video_name,mouse1_genotype", "day,KO")
+    if animals == ("b", "a"):
+        with pytest.raises(mf.DataError, match="does not record the order"):
+            mf.import_files(None, path.parent, facts=facts)
+    else:
+        (video,) = mf.import_files(None, path.parent, facts=facts).dataset
+        assert video.fact("mouse1_genotype") == "KO"

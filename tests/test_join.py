@@ -78,21 +78,24 @@ def test_a_copy_is_known_through_cuts_and_reordering(seed, lost, parts, frames):
 
 
 def test_coarse_tracks_and_shared_landmarks_do_not_make_videos_alike():
+    for k in range(20):  # head-fixed, and tracked in whole pixels
+        a, b = (np.random.default_rng([k, j]).normal(50, 0.5, (500, 1, 4, 2)) for j in (0, 1))
+        assert not same_recording(identify(tracks(a.round())), identify(tracks(b.round())))
     landmark = np.full((200, 1, 3, 2), 7.0)
     found = [identify(tracks(np.hstack([(5 * walk(k)).round(), landmark]))) for k in range(60)]
     assert not any(same_recording(a, b) for k, a in enumerate(found) for b in found[:k])
 
 
 def test_the_stored_identity_never_changes():
-    xy = np.array([[1, 2], [3, 4]]).reshape(2, 1, 1, 2)
+    xy = np.array([[1.5, 2], [3, 4]]).reshape(2, 1, 1, 2)
 
     def mix(value):
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             value = (value ^ value >> shift) * factor % 2**64
         return value ^ value >> 31
 
-    one_two, three_four = 0x40000000_3F800000, 0x40800000_40400000
-    assert identify(tracks(xy)) == {1: f"{mix(mix(mix(1) ^ one_two) ^ three_four) % 2**32:08x}"}
+    here, there = 0x40000000_3FC00000, 0x40800000_40400000
+    assert identify(tracks(xy)) == {1: f"{mix(mix(mix(1) ^ here) ^ there) % 2**32:08x}"}
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=50), st.sampled_from([10, 29.97, 120]))

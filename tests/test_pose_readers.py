@@ -132,10 +132,23 @@ def test_two_mice_in_one_skeleton(tmp_path, spelling, tags):
         "top_nose top_tail side_nose side_tail",
         "head_center head_left body_center body_left",
         "head_1 head_2 tail_base tail_tip",
+        "nose_tip ear_left ear_right neck_base tail_base tail_tip",
+        "nose_tip left_ear right_ear head_center body_center left_hip right_hip",
+        "tip_nose base_neck base_tail tip_tail",
+        "head_start head_end body_start body_end",
+        "nose_apex neck_joint tail_joint",
+        "nose nose2 neck tail_base",
     ],
 )
 def test_one_animal_is_not_split(parts):
     assert find_animals(parts.split()) == {}
+
+
+@pytest.mark.parametrize("tagged", ["intruder_{}", "{}2", "{}_2"])
+def test_the_first_animal_needs_no_tag(tagged):
+    parts = ["nose", "left_ear", "tail_base"]
+    found = find_animals([*parts, *map(tagged.format, parts)])
+    assert [[*own.values()] for own in found.values()] == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_landmarks_belong_to_no_animal():
@@ -276,6 +289,12 @@ def test_nwb_time_is_the_films(tmp_path_factory, start, absent, tracker):
     assert len(seen) == (len(times) if tracker else 40)
     assert_allclose(pose.times[seen], times, atol=1e-6)
     assert pose.fps == pytest.approx(30, abs=1e-4)
+
+
+@pytest.mark.parametrize("start", [12.5, 7200, 1.7e9])
+def test_nwb_from_sleap_may_be_on_a_sessions_clock(tmp_path, start):
+    path = nwb(tmp_path / "a.nwb", {"a/nose": start + np.arange(50) / 25}, "SLEAP")
+    assert len(read_pose(path).tracks.xy) == 50
 
 
 @pytest.mark.parametrize(("film_start", "first"), [(None, 375), (12.0, 15)])

@@ -26,15 +26,23 @@ def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ values >> np.uint64(31)
 
 # %% ../../nbs/01_data/20_identity.ipynb #b1d0cd54
-def identify(tracks: Tracks) -> Identity:
-    "The identity of `tracks`. Points that stand still, as a landmark does, say nothing."
-    order = _scramble(np.arange(1, len(tracks.xy), dtype=np.uint64))
+def _hash_steps(xy: NDArray[np.float32]) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
+    "The hashes [frames, mice, parts] of the steps in a sample of frames, and which of them move."
+    order = _scramble(np.arange(1, len(xy), dtype=np.uint64))
     frames = np.argsort(order)[:_FRAMES]
-    here, there = (np.ascontiguousarray(tracks.xy[k], np.float32) for k in (frames, frames + 1))
-    moved = np.abs(there - here).sum(-1) > 0
+    here, there = xy[frames], xy[frames + 1]
+    moved, whole = np.abs(there - here).sum(-1) > 0, (here == here.round()).all(-1)
     hashes = order[frames, None, None]
-    for xy in (here, there):
-        hashes = _scramble(hashes ^ xy.view(np.uint64)[..., 0])
+    for later in range(14 if (moved & whole).any() else 2):
+        points = np.nan_to_num(xy.take(frames + later, 0, mode="clip"))
+        bits = np.ascontiguousarray(points, np.float32).view(np.uint64)[..., 0]
+        hashes = np.where(whole | (later < 2), _scramble(hashes ^ bits), hashes)
+    return hashes, moved
+
+# %% ../../nbs/01_data/20_identity.ipynb #49b5113d
+def identify(tracks: Tracks) -> Identity:
+    "The identity of `tracks`."
+    hashes, moved = _hash_steps(tracks.xy)
     steps = [np.unique(hashes[:, k][moved[:, k]]) for k in range(len(tracks.mice))]
     every, count = np.unique(np.concatenate(steps), return_counts=True)
     own = (np.setdiff1d(some, every[count > 1])[:_MARKS].tolist() for some in steps)

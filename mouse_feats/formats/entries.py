@@ -124,7 +124,9 @@ class Entries:
         told = by_mouse(facts, order, pairing.name)
         scoring = None
         if labels is not None:
-            scoring = score_video(labels, cast, frames, clock, config, self.spellings, notes)
+            scoring = score_video(
+                labels, cast, frames, clock, config, self.spellings, notes, pairing.name
+            )
             self.animals |= scoring.animals
         decided = pairing, cast, parts, film, clock, frames, row, told, scoring
         return Entry(*decided, to_write, identity, earlier, same)

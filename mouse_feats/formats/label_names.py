@@ -99,11 +99,14 @@ def everyone(action: str, cast: Cast, config: ImportConfig) -> list[Behavior]:
     return [Behavior(agent, target, action) for agent, target in pairs(cast.mice, 2)]
 
 # %% ../../nbs/07_formats/47_label_names.ipynb #f32e169d
-def subject_in_name(labels: Observation, cast: Cast, config: ImportConfig) -> str | None:
-    "The animal whose name ends that of the file of `labels`, if there is one."
+def subject_in_name(
+    labels: Observation, cast: Cast, config: ImportConfig, video: str = ""
+) -> str | None:
+    "The animal whose name ends that of the file of `labels`, beyond the name of their `video`."
     names = [*cast.names, *cast.tracks, *config.rename_animals, *config.drop_animals, NO_SUBJECT]
     names += [f"mouse{k}" for k in cast.mice]
-    stem = fold(labels.source.stem)
+    if fold(video).startswith(stem := fold(labels.source.stem)):
+        return None
     return max((name for name in names if stem.endswith(f"_{fold(name)}")), key=len, default=None)
 
 # %% ../../nbs/07_formats/47_label_names.ipynb #c5f09b18
@@ -133,11 +136,18 @@ class FileNames:
     @cached_property
     def _graded(self) -> set[str]:
         "The behaviours whose numeric modifiers are not animals."
-        graded, find = set(), self.cast.find
-        numbered = any(map(str.isdigit, self.labels.subjects or self.cast.names))
+        graded, renames = set(), self.config.rename_animals
+        numbered = any(name[-1:].isdigit() for name in self.labels.subjects or self.cast.names)
+
+        def find(name: str | None) -> int | None:
+            return self.cast.find(name and renamed(name, renames))
+
         for agent, text, action in self.labels.events[["agent", "target", "action"]].to_numpy():
             for number in split_modifiers(text, str.isdigit)[0]:
-                if not numbered or find(number) in (None, find(agent or self.subject)):
+                if among(renamed(number, renames), self.config.drop_animals):
+                    continue
+                named = numbered or among(number, renames)
+                if not named or find(number) in (None, find(agent or self.subject)):
                     graded.add(action)
         return graded
 

@@ -128,8 +128,8 @@ def _clock(
     assert fps is not None
     assert each is not None
     wait = (times[0] - start) * fps
-    a_gap = abs(wait - round(wait)) < 0.1 and round(wait) < np.diff(frames).max()
-    if (first := round(wait)) > 0 and (sleap or a_gap):
+    longest = 3599 * fps if sleap else np.diff(frames).max()
+    if 0 < (first := round(wait)) < longest and abs(wait - first) < 0.1:
         frames = frame_numbers(frames + first, path)
         each = np.append(np.arange(first) / fps, each + first / fps)
         return Samples(frames, fps, each), f"The first sample is in frame {first:,} of its film."

@@ -131,11 +131,14 @@ def score_video(
     config: ImportConfig,
     spellings: dict[str, str],
     notes: list[str],
+    video: str = "",
 ) -> Scoring:
-    "Resolve `labels`. `spellings` keeps the first spelling of each action, from file to file."
+    "Resolve the `labels` of `video`. `spellings` keeps each action's first spelling, file to file."
+    if config.undirected and len(cast.names) == 1:
+        notes.append(f"{video} has one animal, so its actions are solo in spite of --undirected.")
     found, parts = [], labels.parts or (labels,)
     for part in parts:
-        subject = subject_in_name(part, cast, config) if part.subject_in_name else None
+        subject = subject_in_name(part, cast, config, video) if part.subject_in_name else None
         if labels.parts and part.subject_in_name and subject is None:
             raise DataError(
                 f"{rivals_error(parts)} If each is of one animal, end its name in one of "

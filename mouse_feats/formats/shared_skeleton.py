@@ -8,7 +8,7 @@ __all__ = ['find_animals', 'split_animals']
 # %% ../../nbs/07_formats/24_shared_skeleton.ipynb #89cdc017
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,12 +31,13 @@ _TAGGED = (
 _ONLY_ONE = {"nose", "head", "neck", "body_center", "tail_base", "tail_tip", "tail", "body"}
 _NO_ANIMAL = re.compile(
     r"(l|r|left|right|top|bot|bottom|side|front|back|rear|above|below|upper|lower|dorsal|ventral"
-    r"|lateral|direct|main|mirror(ed)?|reflect(ed|ion)|raw|filtered|cam(era)?.?|.*view)[\W_]?\d*",
+    r"|tip|base|cent(er|re)|mid(dle)?|start|end|lateral"
+    r"|direct|main|mirror(ed)?|reflect(ed|ion)|raw|filtered|cam(era)?.?|.*view)[\W_]?\d*",
     re.IGNORECASE,
 )
 
 
-def _only_one(parts: Sequence[str]) -> set[str]:
+def _only_one(parts: Iterable[str]) -> set[str]:
     return {standard_parts([part])[part].casefold() for part in parts} & _ONLY_ONE
 
 
@@ -44,29 +45,43 @@ def _number(tag: str) -> int:
     return int(re.sub(r"\D", "", tag) or 0)
 
 
+def _is_animal(parts: Iterable[str]) -> bool:
+    return "nose" in (single := _only_one(parts)) or len(single) > 1
+
+# %% ../../nbs/07_formats/24_shared_skeleton.ipynb #fed177fb
+def _by_tag(bodyparts: Sequence[str], pattern: str) -> dict[str, dict[str, int]]:
+    tagged: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for k, name in enumerate(bodyparts):
+        match = re.fullmatch(pattern, name, re.IGNORECASE)
+        if match and not _NO_ANIMAL.fullmatch(match["tag"]):
+            tagged[match["tag"]][match["part"]] = k
+    return tagged
+
+
+def _are_alike(animals: Sequence[dict[str, int]]) -> bool:
+    shared = set.intersection(*({part.casefold() for part in own} for own in animals))
+    return len(animals) > 1 and _is_animal(shared) and 2 * len(shared) >= min(map(len, animals))
+
+# %% ../../nbs/07_formats/24_shared_skeleton.ipynb #300a238a
 def find_animals(bodyparts: Sequence[str]) -> dict[str, dict[str, int]]:
     "For each animal's tag, the place of each of its parts in `bodyparts`; empty if there is one."
-    for pattern in _TAGGED:
-        tagged: defaultdict[str, dict[str, int]] = defaultdict(dict)
-        for k, name in enumerate(bodyparts):
-            if (match := re.fullmatch(pattern, name, re.I)) and not _NO_ANIMAL.fullmatch(
-                match["tag"]
-            ):
-                tagged[match["tag"]][match["part"]] = k
+    for tagged in (_by_tag(bodyparts, pattern) for pattern in _TAGGED):
         animals = {
-            tag: parts
-            for tag, parts in tagged.items()
-            if "nose" in (single := _only_one([*parts])) or len(single) > 1
+            tag: tagged[tag] for tag in sorted(tagged, key=_number) if _is_animal(tagged[tag])
         }
+        # With corner_1 to corner_4, no corner belongs to animal 1.
+        marks = {part for tag in tagged.keys() - animals.keys() for part in tagged[tag]}
+        marks -= {part for part in marks if _only_one([part])}
+        known = {part for parts in animals.values() for part in parts}
+        bare = {name: k for k, name in enumerate(bodyparts) if name in known}
+        if len(_only_one(bare)) > 1 and "1" not in animals:
+            animals, marks = {"1": bare, **animals}, set()
         taken = {k for parts in animals.values() for k in parts.values()}
         others = [name for k, name in enumerate(bodyparts) if k not in taken]
-        if len(animals) > 1 and not _only_one(others):
-            # With corner_1 to corner_4, no corner belongs to animal 1.
-            marks = {part for tag in tagged.keys() - animals.keys() for part in tagged[tag]}
-            marks -= {part for part in marks if _only_one([part])}
+        if animals and _are_alike([*animals.values()]) and not _only_one(others):
             return {
                 tag: {part: k for part, k in parts.items() if part not in marks}
-                for tag, parts in sorted(animals.items(), key=lambda one: _number(one[0]))
+                for tag, parts in animals.items()
             }
     return {}
 

@@ -72,10 +72,20 @@ def _update(video: Video, stored: Row, told: Row, entry: Entry | None = None) ->
 _WHO = re.compile(r"resident|mouse\d+_name")
 
 
+def _in_file_order(video: Video) -> bool:
+    "Whether `video` has one animal, or a tracker's numbered ones, and none was renamed or dropped."
+    settings, numbers = video.import_settings, [re.sub(r"\D", "", name) for name in video.names]
+    untouched = not (settings.get("drop_animals") or settings.get("rename_animals"))
+    counted = ([str(first + k) for k in range(len(numbers))] for first in (0, 1))
+    return untouched and (len(numbers) == 1 or numbers in counted)
+
+
 def _track_order(video: Video, name: str) -> list[int | None]:
     "The mouse that each track of its pose file became."
     if video.fact("import_settings") is None:  # it was not imported, so it has no other order
         return list(range(1, max(video.points().mice) + 1))
+    if video.fact("track_order") is None and _in_file_order(video):
+        return list(range(1, len(video.names) + 1))
     try:
         return [mouse and int(mouse) for mouse in json.loads(video.fact("track_order"))]
     except (TypeError, ValueError):
