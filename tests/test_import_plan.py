@@ -376,7 +376,7 @@ def test_a_number_may_be_a_boris_target(tmp_path, cells, renames):
     path = pose(tmp_path, "day", ("mouse1", "mouse2", "mouse3"))
     header = "Observation id,Subject,Behavior,Modifier #1,Behavior type,Start (s),Stop (s)"
     scored = table(tmp_path, header, f"day,{cells},STATE,1,2", name="day.csv")
-    (video,) = quietly(tmp_path, path, labels=scored, rename_animals=renames)
+    (video,) = run(tmp_path, path, labels=scored, rename_animals=renames)
     assert rows(video) == [["mouse1", "mouse3", "sniff", 30, 60]]
 
 
