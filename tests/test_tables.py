@@ -21,7 +21,7 @@ from pandas.testing import assert_frame_equal
 
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.bouts import BOUT_COLUMNS, check_bouts_path, read_bouts, write_bouts
-from mouse_feats.data.cells import read_cells
+from mouse_feats.data.cells import decode, read_cells
 from mouse_feats.data.dataset import load_dataset
 from mouse_feats.data.tables import (
     read_table,
@@ -239,7 +239,7 @@ def test_a_workbook_names_the_missing_extra(saved, monkeypatch):
 
 def test_a_file_over_the_limit_can_only_be_sniffed(saved, monkeypatch):
     monkeypatch.setattr("mouse_feats.data.cells._MAX_TABLE_BYTES", 1000)
-    path = saved("\na;b\n" + "1;2\n" * 1000 + '"')
+    path = saved("\na;b\n" + "1;2\n" * 1000 + '"1;2\n')
     assert read_cells(path, limit=2).rows == {2: ["a", "b"], 3: ["1", "2"]}
     with pytest.raises(DataError, match="limit"):
         read_cells(path)
@@ -257,6 +257,31 @@ def test_a_short_table_in_each_encoding(saved, encoding, word):
         rows = [["video_name", "note"], ["day1", word], ["day2", last]]
         cells = read_cells(saved(delimited(rows, delimiter, encoding=encoding)))
         assert list(cells.rows.values()) == rows
+
+
+WORDS = "ID Sex M F 1 12 0,5 3.25 +/+ Größe Käfig Müller Weiß Öl durée Émilie cœur Noël « » … año"
+WORDS += " Muñoz ¿Qué? sí Nº µg 5µg °C 20°C ± 3±1 € ‰ ½ ² ™ charset=cp1252"
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        *itertools.product(["", "\ufeff"], ["utf-8", "utf-16-le"]),
+        ("\ufeff", "utf-16-be"),
+        ("", "cp1252"),
+    ],
+)
+def test_no_made_up_table_is_misread(mark, encoding):
+    rng, words = random.Random(0), WORDS.split()
+    for length in [1, 2, 2, 3, 5] * 400 + [3000] * 5:
+        delimiter, newline, width = (
+            rng.choice(",;\t"),
+            rng.choice(["\n", "\r\n"]),
+            rng.randint(2, 4),
+        )
+        rows = (rng.choices(words[: rng.choice([9, 99])], k=width) for _ in range(length))
+        text = newline.join(map(delimiter.join, rows)) + rng.choice([newline, ""])
+        assert decode((mark + text).encode(encoding), "a.csv")[0] == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])

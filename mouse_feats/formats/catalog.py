@@ -103,13 +103,23 @@ _NOT_TABLES = (
         "boris-project",
         (".boris", ".boris.gz"),
         is_boris_project,
-        "Seconds, less the time offset. A modifier that names a subject is the target.",
+        "A modifier that names an animal is the target; others make actions such as "
+        "`explore (novel)`.",
         read_labels=read_boris_project,
     ),
 )
 
 # %% ../../nbs/07_formats/39_catalog.ipynb #cb69e7ae
 _POSE_TABLES = (
+    Format(
+        "EthoVision",
+        _CELLS,
+        is_ethovision,
+        "One arena's raw export, at 20 pixels a centimetre, y down. Zones are not labels.",
+        read_pose=read_ethovision_pose,
+        read_labels=read_ethovision_labels,
+        labelled=has_ethovision_labels,
+    ),
     Format(
         "Anipose 3-D",
         (".csv",),
@@ -126,15 +136,6 @@ _POSE_TABLES = (
         read_pose=read_simba_pose,
         read_labels=read_simba_labels,
         labelled=has_simba_labels,
-    ),
-    Format(
-        "EthoVision",
-        _CELLS,
-        is_ethovision,
-        "One subject's raw export, at 20 pixels a centimetre, y down. Zones are not labels.",
-        read_pose=read_ethovision_pose,
-        read_labels=read_ethovision_labels,
-        labelled=has_ethovision_labels,
     ),
     Format(
         "Lightning Pose CSV",
@@ -207,7 +208,7 @@ _LABEL_TABLES = (
         "frames",
         _CELLS,
         is_frame_table,
-        "A column of 0 and 1 for each action. A row with an empty cell is unscored.",
+        "A column of 0 and 1 for each action. A row with an empty cell or -1 is unscored.",
         read_labels=read_frame_table,
     ),
 )

@@ -8,7 +8,7 @@ __all__ = ['DataFile', 'blaming']
 # %% ../../nbs/07_formats/22_data_file.ipynb #a8c4130a
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +17,7 @@ import h5py
 import pyarrow.parquet as pq
 
 from ..core.errors import DataError
-from ..data.cells import Cells, read_cells
+from ..data.cells import Cells, SeveralSheets, read_cells
 from .label_file import LabelFile, Rows
 
 # %% ../../nbs/07_formats/22_data_file.ipynb #3906823a
@@ -39,7 +39,7 @@ class DataFile(LabelFile):
     @cached_property
     def sample(self) -> Cells:
         "The first rows of text or a workbook, with their delimiter and encoding."
-        return read_cells(self.path, limit=_FIRST_ROWS)
+        return read_cells(self.path, limit=_FIRST_ROWS, sheet=self.sheet)
 
     @cached_property
     def head(self) -> Rows:
@@ -53,6 +53,14 @@ class DataFile(LabelFile):
             return self.head
         with self.path.open("rb") as file:
             return {1: pq.ParquetFile(file).schema_arrow.names}
+
+    @cached_property
+    def sheets(self) -> list["DataFile"]:
+        "Each sheet of a workbook that has several; or else this file, if it has rows."
+        try:
+            return [self] if self.head else []
+        except SeveralSheets as several:
+            return [replace(self, sheet=name) for name in several.names]
 
     def holds(self, fits: Callable[[Any], object]) -> bool:
         "Whether this is an HDF5 file that, once opened, `fits`."

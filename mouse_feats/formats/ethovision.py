@@ -10,17 +10,18 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
+from ..data.tables import refuse_rows, to_numbers
 from .data_file import DataFile
 from .detections import Detections
-from .label_file import column_key
-from .observations import Observation
+from .label_file import Sheet, column_key
+from .observations import Event, Observation, event_table, first_fault
 from mouse_feats.formats.pose_tables import (
     Header,
     as_floats,
@@ -43,11 +44,18 @@ def _fits(names: Sequence[str]) -> bool:
 
 
 def is_ethovision(file: DataFile) -> bool:
-    return file.storage == "cells" and named_header(file, _fits) is not None
+    return any(named_header(sheet, _fits) for sheet in file.sheets)
 
 
-def _header(file: DataFile) -> tuple[Header, int, list[str]]:
-    "The header, the column of times, and the unit of each column."
+class _Table(NamedTuple):
+    "One sheet's header, its column of times, and the unit of each column."
+
+    header: Header
+    time: int
+    units: list[str]
+
+
+def _table(file: DataFile) -> _Table:
     header = named_header(file, _fits)
     assert header is not None
     keys = [column_key(name) for name in header.names]
@@ -60,7 +68,7 @@ def _header(file: DataFile) -> tuple[Header, int, list[str]]:
             "Export it from EthoVision again."
         )
     names = [unicodedata.normalize("NFKC", name) for name in header.names]  # full-width brackets
-    return Header(file, [names], end), time, units
+    return _Table(Header(file, [names], end), time, units)
 
 # %% ../../nbs/07_formats/31_ethovision.ipynb #c8065987
 def _fact(header: Header, key: str) -> str:
@@ -75,45 +83,89 @@ def _time_of_day(text: str) -> float:
     return 3600 * float(hours) + 60 * float(minutes) + float(seconds.replace(",", "."))
 
 
-def _read(header: Header, time: int, columns: list[int]) -> tuple[Samples, NDArray[Any], list[str]]:
-    "The samples, their values [samples, columns], and a note if the video begins before them."
-    table = read_columns(header, time, columns)
-    times = table[str(time)].to_numpy()
-    samples = place_samples(times, header.file.path)
-    trial, video = (_time_of_day(_fact(header, key)) for key in ("starttime", "videostarttime"))
+def _read(
+    tables: Sequence[_Table], columns: Sequence[list[int]]
+) -> tuple[Samples, list[NDArray[Any]], list[str]]:
+    "The samples, each table's values [samples, columns], and a note if the video begins earlier."
+    first, values = tables[0].header, []
+    bodies = [read_columns(t.header, t.time, own) for t, own in zip(tables, columns, strict=True)]
+    each = [body[str(t.time)].to_numpy() for t, body in zip(tables, bodies, strict=True)]
+    for own in each:
+        place_samples(own, first.file.path)  # refuses times that are out of order
+    times = np.unique(np.concatenate(each))
+    for body, own, wanted in zip(bodies, each, columns, strict=True):
+        values.append(np.full((len(times), len(wanted)), np.nan, np.float32))
+        if wanted:
+            values[-1][np.searchsorted(times, own)] = as_floats(body, wanted)
+    trial, video = (_time_of_day(_fact(first, key)) for key in ("starttime", "videostarttime"))
     late = times[0] + np.nan_to_num((trial - video) % (12 * 3600))
     note = f"Time counts from the first sample, which is {late:.1f} s into the video."
-    return samples, as_floats(table, columns), [note] * bool(late >= 0.05)
+    return place_samples(times, first.file.path), values, [note] * bool(late >= 0.05)
+
+# %% ../../nbs/07_formats/31_ethovision.ipynb #e288bed2
+def _sheets(file: DataFile) -> tuple[dict[str, _Table], list[_Table], list[str]]:
+    "Each subject's samples, the logs of manual scoring, and a note that names any other sheets."
+    tracks, logs, others = [], [], []
+    for sheet in file.sheets:
+        keys = set(map(column_key, header.names if (header := named_header(sheet, _fits)) else ()))
+        if keys >= {"subject", "behavior", "event"}:
+            logs.append(_table(sheet))
+        elif sheet is file or keys & {"xcenter", "xcentre"}:
+            tracks.append(_table(sheet))
+        else:
+            others.append(sheet.sheet)
+    if len(arenas := sorted({_fact(t.header, "arenaname") for t in (*tracks, *logs)} - {""})) > 1:
+        raise DataError(
+            f"{file.path} holds several arenas: {listed(arenas)}. Save a copy for each arena, "
+            "with the other arenas' sheets deleted or hidden, or export the tracks as text."
+        )
+    named = {_fact(t.header, "subjectname") or f"mouse{k}": t for k, t in enumerate(tracks, 1)}
+    if len(named) < len(tracks):
+        raise DataError(f"{file.path} has several sheets of one subject. Hide all but one.")
+    return named, logs, [f"These sheets were left out: {listed(others)}."] * bool(others)
 
 # %% ../../nbs/07_formats/31_ethovision.ipynb #054dcb1d
 PIX_PER_CM = 20.0
 _CENTIMETRES = {"cm": 1.0, "mm": 0.1, "m": 100.0, "µm": 1e-4, "in": 2.54, "inch": 2.54}
 
 
-def read_ethovision_pose(file: DataFile) -> Detections:
-    "The one animal of a raw export, in pixels with y downwards."
-    header, time, units = _header(file)
-    matches = {k: _POINT.fullmatch(name) for k, name in enumerate(header.names)}
+def _points(table: _Table) -> dict[str, list[int]]:
+    "The x and y columns of each body part."
+    matches = {k: _POINT.fullmatch(name) for k, name in enumerate(table.header.names)}
     at = {(match[2].lower(), match[1].lower()): k for k, match in matches.items() if match}
-    parts = list(dict.fromkeys(part for part, _ in at if (part, "x") in at and (part, "y") in at))
-    if not (places := [at[part, axis] for part in parts for axis in "xy"]):
+    found = {p: [at[p, "x"], at[p, "y"]] for p, _ in at if (p, "x") in at and (p, "y") in at}
+    units = {table.units[k] or "no unit" for own in found.values() for k in own}
+    if unknown := units - _CENTIMETRES.keys():
+        path = table.header.file.path
+        raise DataError(f"{path} has positions in {listed(unknown)}. Export it in cm.")
+    return found
+
+# %% ../../nbs/07_formats/31_ethovision.ipynb #96925459
+def read_ethovision_pose(file: DataFile) -> Detections:
+    "The animals of a raw export, in pixels with y downwards."
+    subjects, _, skipped = _sheets(file)
+    tables = list(subjects.values())
+    points = [_points(table) for table in tables]
+    if not (parts := list(dict.fromkeys(part for own in points for part in own))):
         raise DataError(f"{file.path} has no X center and Y center. Export it with its tracks.")
-    if unknown := {units[k] or "no unit" for k in places} - _CENTIMETRES.keys():
-        raise DataError(f"{file.path} has positions in {listed(unknown)}. Export it in cm.")
-    samples, values, notes = _read(header, time, places)
-    values *= [PIX_PER_CM * _CENTIMETRES[units[k]] for k in places]
-    used = {*places, *_scored(header, units)}
-    rest = [n for k, n in enumerate(header.names) if k not in used and column_key(n) not in _TIMES]
+    places = [[k for pair in own.values() for k in pair] for own in points]
+    samples, values, notes = _read(tables, places)
+    xy, rest = np.full((len(samples.frames), len(tables), len(parts), 2), np.nan, np.float32), []
+    for k, (header, _, units) in enumerate(tables):
+        values[k] *= [PIX_PER_CM * _CENTIMETRES[units[place]] for place in places[k]]
+        xy[:, k, [*map(parts.index, points[k])]] = values[k].reshape(len(xy), -1, 2) * [1, -1]
+        used = {*places[k], *_scored(tables[k])}
+        rest += [n for j, n in enumerate(header.names) if j not in used]
     return Detections(
-        samples.frames,
-        np.zeros_like(samples.frames),
-        values.reshape(len(values), -1, 2) * np.array([1, -1], np.float32),
+        samples.frames.repeat(len(tables)),
+        np.tile(np.arange(len(tables)), len(xy)),
+        xy.reshape(-1, len(parts), 2),
         None,
-        [_fact(header, "subjectname") or "mouse1"],
+        list(subjects),
         ["tail_base" if part == "tail" else part for part in parts],
         declared=True,
         fps=samples.fps,
-        notes=(*notes, *left_out(rest)),
+        notes=(*notes, *skipped, *left_out(n for n in rest if column_key(n) not in _TIMES)),
         pix_per_cm=PIX_PER_CM,
         times=samples.times,
         placeholders=False,
@@ -131,41 +183,99 @@ _COMPUTED = re.compile(
 _GROUP = re.compile(r"\s*\((mutually exclusive|start.?stop|point event)[^()]*\)$", re.IGNORECASE)
 
 
-def _scored(header: Header, units: Sequence[str]) -> list[int]:
+def _scored(table: _Table) -> list[int]:
     "The columns of manual scoring."
-    flags = columns_like(header)
+    flags, units = columns_like(table.header), table.units
     return [
         k
-        for k, name in enumerate(header.names)
+        for k, name in enumerate(table.header.names)
         if _GROUP.search(name) or (k in flags and not units[k] and not _COMPUTED.fullmatch(name))
     ]
 
-
-def has_ethovision_labels(file: DataFile) -> bool:
-    header, _, units = _header(file)
-    return bool(_scored(header, units))
-
-
-def read_ethovision_labels(file: DataFile) -> list[Observation]:
-    "The one observation of a raw export, in seconds from its first sample."
-    header, time, units = _header(file)
-    titles = {k: header.names[k] for k in _scored(header, units)}
-    samples, values, notes = _read(header, time, [*titles])
+# %% ../../nbs/07_formats/31_ethovision.ipynb #aa4b0102
+def _from_columns(subjects: dict[str, _Table], path: Path) -> Observation:
+    tables, columns, unsure = list(subjects.values()), {}, dict[str, None]()
+    wanted = [_scored(table) for table in tables]
+    samples, values, notes = _read(tables, wanted)
     if samples.times is None:
-        raise DataError(f"{file.path} has only one sample. Export the whole trial.")
-    # A measure can look like a label in the first rows, while the subject is not yet found.
-    flags = np.isin(np.nan_to_num(values), (0, 1)).all(0)
-    kept = flags | [bool(_GROUP.search(title)) for title in titles.values()]
-    titles, values = dict(compress(titles.items(), kept)), values[:, kept]
-    if not titles:
-        raise DataError(f"{file.path} has no manual scoring. Give it as pose only.")
-    short = [re.sub(r"\s*\([^()]*\)$", "", title) or title for title in titles.values()]
-    names = [s if short.count(s) == 1 else t for s, t in zip(short, titles.values(), strict=True)]
-    columns = dict(zip(names, values.T, strict=True))
-    found = flag_observation(header, {"time": samples.times[samples.frames].round(6), **columns})
-    if unsure := [title for title in titles.values() if not _GROUP.search(title)]:
+        raise DataError(f"{path} has only one sample. Export the whole trial.")
+    for k, table in enumerate(tables):
+        # A measure can look like a label in the first rows, while the subject is not yet found.
+        kept = {
+            title: own
+            for title, own in zip(
+                (table.header.names[j] for j in wanted[k]), values[k].T, strict=True
+            )
+            if _GROUP.search(title) or np.isin(np.nan_to_num(own), (0, 1)).all()
+        }
+        short = [re.sub(r"\s*\([^()]*\)$", "", title) or title for title in kept]
+        for name, title in zip(short, kept, strict=True):
+            agent = f"{k}::" * (len(tables) > 1)  # by number, since a name may hold a colon
+            columns[agent + (name if short.count(name) == 1 else title)] = kept[title]
+        unsure |= {title: None for title in kept if not _GROUP.search(title)}
+    if not columns:
+        raise DataError(f"{path} has no manual scoring. Give it as pose only.")
+    if unsure:
         notes.append(
             f"{listed(unsure)} were read as manual scoring. If EthoVision computed any of them, "
             "leave it out with --drop-actions."
         )
-    return [replace(found, notes=(*found.notes, *notes))]
+    times = samples.times[samples.frames].round(6)
+    found = flag_observation(tables[0].header, {"time": times, **columns})
+    if len(tables) > 1:
+        names = {str(k): name for k, name in enumerate(subjects)}
+        stated = tuple((names[str(one[0])], *one[1:]) for one in found.columns)
+        found = replace(found, events=found.events.replace({"agent": names}), columns=stated)
+    return replace(found, notes=(*found.notes, *notes))
+
+# %% ../../nbs/07_formats/31_ethovision.ipynb #39fceb7c
+def _from_log(log: _Table, tracks: Sequence[_Table]) -> Observation:
+    file, clock, first, end = log.header.file, "recordingtime trialtime", 0.0, np.nan
+    if tracks:
+        each = [read_columns(t.header, t.time, [])[str(t.time)].to_numpy() for t in tracks]
+        times = np.unique(np.concatenate(each))
+        first, end = times[0], times[-1] - times[0] + np.diff(times[-2:]).sum()
+        clock = column_key(tracks[0].header.names[tracks[0].time])
+    rows = {**file.cells.rows, log.header.end: log.header.names}
+    sheet = Sheet.under(log.header.end, rows, file.path)
+    seconds = np.asarray(to_numbers(sheet.column(clock), file.path, file.cells.decimal)) - first
+    kinds, agents = sheet.column("event").map(column_key), sheet.column("subject")
+    odd = ~kinds.isin(["statestart", "statestop", "pointevent"]).to_numpy()
+    refuse_rows(odd, sheet.column("event"), file.path, "and no state start, stop or point event")
+    events, begun, alone = (
+        [],
+        dict[tuple[str, str], Event](),
+        max(agents.nunique(), len(tracks)) < 2,
+    )
+    for row, action, time in zip(
+        kinds.index, sheet.column("behavior"), seconds.round(6).clip(0), strict=True
+    ):
+        event = Event(None if alone else agents[row], None, action, None, time, time, row)
+        if kinds[row] == "statestart":
+            begun.setdefault((agents[row], action), event)
+        elif kinds[row] == "statestop":
+            start = begun.pop((agents[row], action), event._replace(start=np.nan))
+            events.append(start._replace(stop=time))
+        else:
+            events.append(event)
+    events += [event._replace(stop=max(end, event.start)) for event in begun.values()]
+    actions, problem = tuple(sheet.column("behavior").unique()), first_fault(events, file.path)
+    return Observation(
+        None, file.path, events=event_table(events), actions=actions, problem=problem
+    )
+
+# %% ../../nbs/07_formats/31_ethovision.ipynb #b2ba4fbf
+def has_ethovision_labels(file: DataFile) -> bool:
+    subjects, logs, _ = _sheets(file)
+    return bool(logs) or any(map(_scored, subjects.values()))
+
+
+def read_ethovision_labels(file: DataFile) -> list[Observation]:
+    "The one observation of a raw export, in seconds from its first sample."
+    file.refuse_columns()
+    subjects, logs, _ = _sheets(file)
+    if len(logs) > 1:
+        raise DataError(f"{file.path} has several sheets of manual scoring. Hide all but one.")
+    return [
+        _from_log(logs[0], [*subjects.values()]) if logs else _from_columns(subjects, file.path)
+    ]

@@ -135,15 +135,16 @@ class LabelFile:
     path: Path
     rater_column: str | None = None
     video_column: str | None = None
+    sheet: str | None = None  # of a workbook that has several
 
     @cached_property
     def head(self) -> Rows:
         "The first rows that have content."
-        return read_cells(self.path, limit=_FIRST_ROWS).rows
+        return read_cells(self.path, limit=_FIRST_ROWS, sheet=self.sheet).rows
 
     @cached_property
     def cells(self) -> Cells:
-        return read_cells(self.path)
+        return read_cells(self.path, sheet=self.sheet)
 
     def header(self, fits: Callable[[Sequence[str]], object]) -> int:
         "The number of the first row of `head` that `fits`, from 1; 0 if there is none."

@@ -24,11 +24,12 @@ import pyarrow.csv as arrow_csv
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
+from ..data.cells import last_row
 from ..data.tables import refuse_rows, to_numbers
-from ..data.tracks import read_parquet
+from ..data.tracks import check_size, read_parquet
 from .data_file import DataFile
 from .frame_table import frame_observations
-from .label_file import MAX_LABEL_BYTES, Sheet
+from .label_file import Sheet
 from .observations import Observation
 
 # %% ../../nbs/07_formats/04_pose_tables.ipynb #a323b80a
@@ -120,11 +121,8 @@ def read_columns(
         stored = read_parquet(path, [header.names[k] for k in types])
         cast = [stored[header.names[k]].cast(kind, safe=False) for k, kind in types.items()]
         return pa.table(cast, names=[str(k) for k in types])
-    if (size := path.stat().st_size) > MAX_LABEL_BYTES:
-        raise DataError(
-            f"{path} has {size:,} bytes, and the limit for a table is {MAX_LABEL_BYTES:,}. Give "
-            "the same pose as HDF5 or Parquet, which have no such limit, or split the recording."
-        )
+    if key is not None and (frame := b"".join(last_row(path)[key : key + 1])).isdigit():
+        check_size(int(frame) + 1, 1, len(numbers) // 3, path)
     table = _fast(header, types, key)
     return _careful(header, types, key) if table is None else table
 
