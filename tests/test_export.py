@@ -73,6 +73,13 @@ def test_predictions_never_take_the_place_of_labels(tmp_path):
     assert [frames(pd.read_csv(p)[COLUMN]) for p in tmp_path.glob("all/*.csv")] == [said] * 3
 
 
+def test_an_export_of_labelled_videos_alone_says_what_it_replaces(tmp_path):
+    videos = dataset(tmp_path / "data", {"labels": table((0, ATTACK, 10, 12))})
+    with pytest.warns(DataWarning, match="written with predictions in their place: 1"):
+        found = tables(videos, predicted(table((1, ATTACK, 20, 22)), videos), tmp_path / "out")
+    assert frames(found["1"][COLUMN]) == [20, 21]
+
+
 def test_boris_events_are_at_the_films_times(tmp_path):
     times = np.r_[np.arange(50) / 10, 5 + np.arange(50) / 5]
     videos = dataset(tmp_path, {"times": times})

@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+import zipfile
 
 import h5py
 import numpy as np
@@ -15,6 +16,7 @@ from mouse_feats.core.errors import DataError
 from mouse_feats.data.clock import Clock
 from mouse_feats.formats.catalog import DATA_SUFFIXES, FORMATS, format_table
 from mouse_feats.formats.detections import NoPoints
+from mouse_feats.formats.importer import import_files
 from mouse_feats.formats.labels import label_format, read_observations
 from mouse_feats.formats.pose import pose_format, read_pose
 from mouse_feats.formats.shared_skeleton import find_animals
@@ -59,11 +61,30 @@ def test_a_file_of_the_other_kind_is_named(tmp_path):
         read_observations(dlc(tmp_path / "b.csv", WALK[:, 0], PARTS))
 
 
-def test_a_table_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_regular_pose_may_be_past_the_limit_of_a_table(tmp_path, monkeypatch, encoding):
     path = dlc(tmp_path / "a.csv", WALK[:, 0], PARTS)
-    monkeypatch.setattr("mouse_feats.formats.pose_tables.MAX_LABEL_BYTES", 100)
+    path.write_text(path.read_text(), encoding)
+    monkeypatch.setattr("mouse_feats.data.cells._MAX_TABLE_BYTES", 100)
+    assert_array_equal(read_pose(path).tracks.xy[:, 0], WALK[:, 0, :, :2])
+
+
+@pytest.mark.parametrize(
+    ("end", "said"),
+    [
+        (b"40,1,2", "limit for a table"),
+        (b"\0" * 2**21, "limit for a table"),
+        (b"\n" * 2**21, "limit for a table"),
+        (b"50000000,1,1,1,1,1,1\n", "50,000,001 frames"),
+    ],
+    ids=["cut", "zeros", "blank", "frames"],
+)
+def test_pose_past_a_limit_is_refused_unread(tmp_path, monkeypatch, end, said):
+    path = dlc(tmp_path / "a.csv", WALK[:, 0], PARTS)
+    path.write_bytes(path.read_bytes() + end)
+    monkeypatch.setattr("mouse_feats.data.cells._MAX_TABLE_BYTES", 100)
     monkeypatch.delattr("pyarrow.csv.read_csv")
-    with pytest.raises(DataError, match=f"{path.stat().st_size:,} bytes, and the limit .* is 100"):
+    with pytest.raises(DataError, match=said):
         read_pose(path)
 
 
@@ -467,3 +488,93 @@ def test_ethovision_sample(shared):
         for bout in labels.in_frames(clock).itertuples():
             flags[bout.start_frame : bout.stop_frame, labels.actions.index(bout.action)] = 1
         assert_array_equal(flags, table.iloc[:, 16:24])
+
+
+def workbook(path, **sheets):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def track(subject, x, first=0, arena="Arena 1"):
+    "A subject that stands at `x` cm from sample `first`, and rears for its first five samples."
+    names = ["Trial time", "Recording time", "X center", "Y center", "Rear(Start-stop)"]
+    rows = [[2 + k / 25, k / 25, x, 1, int(k < first + 5)] for k in range(first, 50)]
+    return [["Arena name", arena], ["Subject name", subject], names, ["s", "s", "cm", "cm"], *rows]
+
+
+def log(*events):
+    names = ["Trial time", "Recording time", "Subject", "Behavior", "Event"]
+    return [["Arena name", "Arena 1"], names, ["s", "s"], *([2 + e[0], *e] for e in events)]
+
+
+def bouts_in(path):
+    bouts = read_observations(path)[0].in_frames(Clock(25))
+    return sorted(bouts[["action", "agent", "start_frame", "stop_frame"]].to_numpy().tolist())
+
+
+def test_ethovision_subjects_become_animals(tmp_path):
+    hardware = [["Trial time", "Recording time", "Device", "Value"], ["s", "s"], [2, 0, "lamp", 1]]
+    sheets = {"Hardware": hardware, "a": track("A (red)", 1), "b": track("B: blue", 3, first=10)}
+    pose = read_pose(path := workbook(tmp_path / "a.xlsx", **sheets))
+    assert (pose.names, pose.fps) == (("A (red)", "B: blue"), 25)
+    assert_array_equal(pose.tracks.xy[9:11, :, 0, 0], [[20, np.nan], [20, 60]])
+    assert "These sheets were left out: Hardware." in pose.notes
+    assert bouts_in(path) == [["Rear", "A (red)", 0, 5], ["Rear", "B: blue", 10, 15]]
+
+
+def test_ethovision_log_of_manual_scoring(tmp_path):
+    events = [
+        (0.2, "A", "sniff", "state start"),
+        (0.4, "B", "sniff", "State start"),
+        (0.6, "A", "sniff", "state stop"),
+        (1.0, "A", "bite", "point event"),
+    ]
+    sheets = {"a": track("A", 1), "b": track("B", 3)}
+    path = workbook(tmp_path / "a.xlsx", **sheets, scoring=log(*events))
+    assert bouts_in(path) == [["bite", "A", 25, 26], ["sniff", "A", 5, 15], ["sniff", "B", 10, 50]]
+    (step,) = import_files(path, tmp_path / "out", labels=path, dry_run=True).steps
+    assert "mouse2,mouse1,sniff" in map(str, step.video.labeled)
+    assert bouts_in(workbook(path, scoring=log(*events[::2]))) == [["sniff", None, 5, 15]]
+    with pytest.raises(DataError, match="row 4: 'sniff' has no start"):
+        bouts_in(workbook(path, **sheets, scoring=log(events[2])))
+
+
+def test_ethovision_arenas_are_not_one_video(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", a=track("A", 1), b=track("A", 3, arena="Arena 2"))
+    for read in (read_pose, read_observations):
+        with pytest.raises(DataError, match=r"several arenas: Arena 1, Arena 2\. Save a copy"):
+            read(path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted", "undirected"),
+    [({}, "mouse1,mouse2,attack", True), ({"agent": "mouse2"}, "mouse2,mouse1,attack", False)],
+)
+def test_simba_labels_describe_the_pair(tmp_path, settings, wanted, undirected):
+    names = [f"{part}_{k}_{coord}" for k in (1, 2) for part in PARTS for coord in "xyp"]
+    table = pd.DataFrame(WALK.reshape(40, -1), columns=names).assign(attack=ATTACK)
+    table.to_csv(path := tmp_path / "a.csv")
+    plan = import_files(path, tmp_path / "out", labels=path, fps=25, dry_run=True, **settings)
+    (step,) = plan.steps
+    assert [*map(str, step.video.labeled)] == [wanted]
+    assert ("attack" in step.video.undirected) is undirected
+    assert ("these actions are undirected: attack" in str(plan)) is undirected
+
+
+@pytest.mark.parametrize("role", ["pose", "labels"])
+def test_a_folder_says_what_its_unusable_files_are(tmp_path, role):
+    (folder := tmp_path / "files").mkdir()
+    with zipfile.ZipFile(folder / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "")
+        archive.writestr("content.xml", "")
+    (folder / "b.xls").write_bytes(b"\xd0\xcf\x11\xe0")
+    save(folder / "c.csv", [["paw_x", "paw_y", "paw_z", "paw_ncams"], [1, 2, 3, 2]])
+    files = {"pose": dlc(tmp_path / "a.csv", WALK[:, 0], PARTS), role: folder}
+    said = r"(?s)holds no .*a.ods is an OpenDocument.*b.xls is an old.*c.csv holds 3-D points"
+    with pytest.raises(DataError, match=said):
+        import_files(out=tmp_path / "out", fps=25, **files)

@@ -37,9 +37,8 @@ from mouse_feats.data.provenance import (
 )
 from ..data.tables import write_table
 from ..data.video import Video
-from ..formats.importer import KEPT_SETTINGS
 from ..formats.opening import open_videos
-from ..formats.options import ImportConfig
+from ..formats.options import KEPT_SETTINGS, ImportConfig
 from ..formats.pairing import Paths
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.pairs import PairWindows

@@ -47,7 +47,8 @@ def add_commands(commands: Commands) -> None:
     add = meaning.add_argument
     add("--solo", **{**NAMES, "metavar": "a,b|all"}, help="actions that have no target")
     add("--agent", metavar="NAME", help="who acts where a label has no subject")
-    add("--ignore-modifiers", action="store_true", help="make no actions of BORIS's modifiers")
+    text = "merge the kinds that modifiers make of an action"
+    add("--ignore-modifiers", action="store_true", help=text)
     text = "a label that marks time that nobody scored; may be repeated"
     add("--unscored", metavar="[CHANNEL:]LABEL", action="append", help=text)
     text = "what the scorer watched for (default: whatever any of the label files holds)"

@@ -44,7 +44,7 @@ def _add_report(commands: Commands) -> None:
     text = "group animals by this column of the dataset; sex stands for mouse1_sex, mouse2_sex..."
     add("--compare", metavar="COLUMN", help=text)
     text = "the group to compare the others with (default: control or the like, else the first)"
-    add("--reference", metavar="GROUP", help=text)
+    add("--reference", metavar="GROUP", help=f"{text}; for a name like -/-, write --reference=-/-")
     text = "the length of a time bin (default: a round one that gives up to ten)"
     add("--bin-seconds", metavar="SECONDS", type=float, help=text)
     add_flag(parser, "undirected")

@@ -100,7 +100,7 @@ def _seen(found: Detections, source: object) -> Detections:
     doubted = lost
     if found.guesses and sure is not None and (sure > 0).any():
         doubted = lost | ((sure < UNSURE) & (sure != np.float32(found.filled_in or np.nan)))
-    unseen = doubted.all(1)
+    unseen = np.asarray(doubted.all(1))
     if not unseen.any():
         return found
     hidden = np.count_nonzero(~lost[unseen].all(1))

@@ -131,6 +131,8 @@ _NOTHING = "No bouts, and nothing is known to have been looked for, in: {}. They
 _UNLEARNT = "These actions are left out, as the model failed to learn them: {}."
 _LABELLED = "Predictions are left out for videos that have labels: {}. Pass --include-labelled to "
 _LABELLED += "export them."
+_REPLACING = "These videos have labels, and are written with predictions in their place: {}. To "
+_REPLACING += "keep the labels, do not import this export over them with --overwrite."
 _MIXED = "These videos are written with their own labels in the time that was scored: {}."
 
 
@@ -147,6 +149,8 @@ def _gather(dataset: Dataset, joined: Joined, include_labelled: bool) -> list[_S
             notes[_LABELLED] = [one.name for one, new in kept.items() if new is None]
             notes[_MIXED] = [one.name for one, new in kept.items() if new not in (None, one)]
             scored = [new for new in kept.values() if new]
+        else:
+            notes[_REPLACING] = [one.name for one in scored]
     for note in (*joined.notes, *(a.format(listed(b)) for a, b in notes.items() if b)):
         warnings.warn(note, DataWarning, stacklevel=3)
     return scored

@@ -26,7 +26,6 @@ from ..data.writer import Recording, update_rows, write_dataset
 from .entries import Entry
 from .facts import Row
 from .footage import is_uneven
-from .options import KEPT_SETTINGS as KEPT_SETTINGS
 from .options import ImportConfig
 from .pairing import Paths
 from .partners import Pairing, pair_files

@@ -62,6 +62,7 @@ class Observation:
     rater: str | None = None
     # Not `None` where a `target` is BORIS's modifiers: the subjects that the file knows.
     subjects: tuple[str, ...] | None = None
+    of_pair: bool = False  # its format cannot say who acts, so its actions describe the pair
     subject_in_name: bool = False  # the file's name may end in the subject of every event
     # For events in frames, the start and stop [events, 2] that the file also gives in seconds.
     seconds: NDArray[np.float64] | None = field(default=None, repr=False)

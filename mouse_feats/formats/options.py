@@ -30,7 +30,9 @@ class ImportConfig(Config):
     solo: list[str] = Field(default=[], description="Actions with no target, or 'all'")
     undirected: list[str] = Field(default=[], description="Actions with no agent, or 'all'")
     agent: str | None = Field(default=None, description="Who acts where a label names nobody")
-    ignore_modifiers: bool = Field(default=False, description="They are not targets")
+    ignore_modifiers: bool = Field(
+        default=False, description="Merge the kinds that modifiers make of an action"
+    )
     unscored: list[str] = Field(default=[], description="LABEL or CHANNEL:LABEL")
     looked_for: list[str] = Field(default=[], description="ACTION or AGENT,TARGET,ACTION")
     skeleton: list[str] = Field(default=[], description="Spellings to use for the parts they mean")

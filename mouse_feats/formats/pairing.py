@@ -15,9 +15,10 @@ from pathlib import Path, PureWindowsPath
 
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
-from .catalog import DATA_SUFFIXES
+from .catalog import DATA_SUFFIXES, FORMATS, find_format
+from .data_file import DataFile
 from .labels import label_format
-from .pose import pose_format
+from .pose import pose_format, read_pose
 
 # %% ../../nbs/07_formats/15_pairing.ipynb #aab47122
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".m4v", ".wmv", ".mts")
@@ -120,22 +121,41 @@ def original_films(films: dict[Path, bool], notes: list[str]) -> dict[Path, bool
         notes.append(f"A tracker's copies of videos are unused: {listed(p.name for p in copies)}.")
     return {path: named for path, named in films.items() if path not in copies}
 
+# %% ../../nbs/07_formats/15_pairing.ipynb #b655c1ed
+_REFUSED = [one.name for one in FORMATS if not one.usable]
+
+
+def _refusal(path: Path) -> str | None:
+    try:
+        if (found := find_format(DataFile(path))) and not found.usable:
+            read_pose(path)
+    except DataError as error:
+        return str(error)
+    return None
+
 
 def gather_data(
     pose: Paths, labels: Paths, others: Iterable[PathLike | None], notes: list[str]
 ) -> tuple[dict[Path, bool], dict[Path, bool]]:
     "The pose files and the label files. `others` are files that have another use."
-    strangers: set[Path] = set()
+    strangers: dict[Path, str | None] = {}
+    used = {Path(path).absolute() for path in others if path}
 
     def fits(by: Callable[[Path], str | None], path: Path) -> bool:
-        if not path.name.lower().endswith(DATA_SUFFIXES) or _is_bones(path):
+        if not path.name.lower().endswith((*DATA_SUFFIXES, ".ods", ".xls")) or _is_bones(path):
             return False
-        if not (found := by(path)) and not (pose_format(path) or label_format(path)):
-            strangers.add(path.absolute())
-        return bool(found)
+        if (found := by(path)) and found not in _REFUSED:
+            return True
+        if (why := _refusal(path)) or not (pose_format(path) or label_format(path)):
+            strangers[path.absolute()] = why
+        return False
 
-    poses = gather_files(pose, "pose", functools.partial(fits, pose_format))
-    scorings = gather_files(labels, "label", functools.partial(fits, label_format))
-    if strangers := strangers - {*poses, *scorings, *(Path(p).absolute() for p in others if p)}:
-        notes.append(f"Neither pose nor labels: {listed(sorted(p.name for p in strangers))}.")
-    return poses, scorings
+    try:
+        used.update(poses := gather_files(pose, "pose", functools.partial(fits, pose_format)))
+        used.update(scored := gather_files(labels, "label", functools.partial(fits, label_format)))
+    finally:  # they may be why a folder holds nothing
+        left = {path: why for path, why in sorted(strangers.items()) if path not in used}
+        notes += filter(None, left.values())
+        if unknown := [path.name for path, why in left.items() if not why]:
+            notes.append(f"Neither pose nor labels: {listed(unknown)}.")
+    return poses, scored

@@ -22,7 +22,7 @@ from .detections import NoPoints
 from .entries import Entries, Entry
 from .facts import Row, read_facts
 from .label_names import is_undirected
-from .modifiers import plain_action
+from .modifiers import is_named, plain_action
 from .observations import Observation
 from .options import ImportConfig, among, fold, refuse_unknown, renamed
 from .pairing import video_name
@@ -193,6 +193,18 @@ def _steps(
             steps.append(Step("add", video, entry.clock, entry))
     return steps
 
+# %% ../../nbs/07_formats/56_plan.ipynb #14951211
+def _of_pair(pairings: Sequence[Pairing], old: Sequence[Video], config: ImportConfig) -> list[str]:
+    "The actions that are undirected although no setting says so."
+    if config.agent or "all" in (*config.solo, *config.undirected):
+        return []
+    actions: dict[bool, list[str]] = {True: [], False: []}
+    for labels in (one.labels for one in pairings if one.labels):
+        actions[labels.of_pair] += (renamed(a, config.rename_actions) for a in labels.actions)
+    settled = [*config.solo, *config.undirected, *actions[False]]
+    settled += {b.action for video in old if len(video.names) != 1 for b in video.labeled}
+    return [action for action in dict.fromkeys(actions[True]) if not is_named(action, settled)]
+
 # %% ../../nbs/07_formats/56_plan.ipynb #2ec94545
 def plan_videos(
     pairings: Sequence[Pairing],
@@ -207,9 +219,11 @@ def plan_videos(
 ) -> list[Step]:
     "A step for each of `pairings` that can have one. The rest is told in `remarks`."
     old, notes = stored.videos, remarks.notes
+    of_pair = _of_pair(pairings, old, config)
+    undirected = [*config.undirected, *of_pair, *{a for video in old for a in video.undirected}]
     inherited = {
         "skeleton": config.skeleton or sorted({part for video in old for part in video.bodyparts}),
-        "undirected": [*config.undirected, *{a for video in old for a in video.undirected}],
+        "undirected": undirected,
     }
     maker = Entries(config.model_copy(update=inherited), stored, split, notes)
     with remarks.collecting():
@@ -227,6 +241,11 @@ def plan_videos(
     declared = any([config.looked_for, config.undirected, config.drop_actions, config.unscored])
     steps = _steps(_without_copies(entries, remarks), maker, overwrite, declared, remarks)
     _note_less_looked_for(steps, maker)
+    if taken := sorted({a for step in steps for a in step.video.undirected if among(a, of_pair)}):
+        notes.append(
+            f"The labels name no animal, so these actions are undirected: {listed(taken, 20)}. If "
+            "one animal does them all, name it with --agent."
+        )
     return steps
 
 # %% ../../nbs/07_formats/56_plan.ipynb #70a5ad62

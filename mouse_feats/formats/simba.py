@@ -161,4 +161,4 @@ def read_simba_labels(file: DataFile) -> list[Observation]:
             f"{listed(others)} begin with 0 and 1, and were not read as labels. A label is among "
             "the last columns, and holds no other number."
         )
-    return [replace(found, notes=(*found.notes, *notes))]
+    return [replace(found, notes=(*found.notes, *notes), of_pair=True)]
