@@ -9,7 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mouse_feats import DataError, DataWarning, Recording, Tracks, load_dataset, score
+from mouse_feats import (
+    DataError,
+    DataWarning,
+    Recording,
+    Tracks,
+    animal_table,
+    load_dataset,
+    load_study,
+    read_bouts,
+    score,
+)
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
 from mouse_feats.data.clock import Clock
 from mouse_feats.data.identity import counterparts, identify, same_recording
@@ -229,3 +239,48 @@ def test_an_action_keeps_its_own_quotes(tmp_path_factory, action):
     with warnings.catch_warnings(action="error"):
         table = score(videos, folder / "bouts.csv").table
     assert table[["action", "f1"]].to_numpy().tolist() == [[action, 1]]
+
+
+def test_a_table_that_is_read_keeps_its_side_file_and_takes_typed_rows(study, tmp_path):
+    bouts = predicted(study[:3], quiet=[3])
+    write_provenance(read_provenance(bouts), path := tmp_path / "bouts.csv")
+    path.write_text(bouts.to_csv(index=False) + "2,mouse1,mouse2,attack,50,60,,,\n")
+    joined = join_bouts(study, read_bouts(path))
+    assert (len(joined.videos), len(joined.bouts), joined.edited) == (3, 3, True)
+
+
+@pytest.mark.parametrize(("name", "saved"), [("007", "7"), ("2024-01-05", "05/01/2024")])
+def test_a_name_that_a_spreadsheet_rewrote_is_still_its_video(tmp_path, name, saved):
+    study = dataset(tmp_path, [(name, walk(1))])
+    assert lengths(join_bouts(study, predicted(study).assign(video_name=saved))) == {1: 1}
+
+
+def test_corrected_ids_are_not_undone_by_stale_names(tmp_path):
+    study = dataset(tmp_path, [("a", walk(1))], mouse1_name="host", mouse2_name="guest")
+    bouts = predicted(study).assign(agent_name="guest", target_name="host")
+    bouts.attrs = {}
+    with pytest.warns(DataWarning, match="the ids are used"):
+        assert join_bouts(study, bouts).bouts["agent_id"].tolist() == ["mouse1"]
+    with pytest.warns(DataWarning, match="the names are used"):
+        assert join_bouts(study, bouts.assign(video_id=9)).bouts["agent_id"].tolist() == ["mouse2"]
+
+
+def test_two_recordings_of_one_name_are_spoken_of(study):
+    with pytest.warns(DataWarning, match="overlap"):
+        join_bouts(study, pd.concat([predicted(study)] * 2))
+
+
+def test_another_frame_rate_is_spoken_of(tmp_path):
+    bouts = predicted(dataset(tmp_path / "loose", [("a", walk(1))], frames_per_second=12))
+    with pytest.warns(DataWarning, match="another frame rate"):
+        join_bouts(dataset(tmp_path / "study", [("a", walk(1))]), bouts)
+
+
+def test_filtered_or_corrected_labels_give_no_false_zero(tmp_path):
+    study = dataset(tmp_path, [(None, walk(k)) for k in range(5)], scored_frames=[[0, 100]])
+    labels = study.bouts()[:4].assign(stop_frame=[20, 20, 20, 30])
+    with pytest.warns(DataWarning, match="without any of the following.*video 5"):
+        table = animal_table(load_study(study, labels))
+    assert table[["video_id", "observed_s", "total_s"]].to_numpy().tolist() == [
+        [k, 10, 2 if k == 4 else 1] for k in (1, 2, 3, 4)
+    ]
