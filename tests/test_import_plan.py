@@ -391,3 +391,16 @@ def test_facts_of_animals_need_their_order_in_an_earlier_dataset(tmp_path, anima
     else:
         (video,) = mf.import_files(None, path.parent, facts=facts).dataset
         assert video.fact("mouse1_genotype") == "KO"
+
+
+def test_a_dataset_with_two_mice_in_one_skeleton_keeps_them_so(tmp_path):
+    parts = ("nose_1", "neck_1", "nose_2", "neck_2")
+    run(tmp_path, pose(tmp_path, "day1", ["both"], parts=parts), animals=1)
+    videos = run(tmp_path, pose(tmp_path, "day2", ["both"], parts=parts))
+    assert [video.bodyparts for video in videos] == [parts] * 2
+
+
+def test_an_encoding_in_a_name_is_no_other_video(tmp_path):
+    scored = table(tmp_path, "video_name,action,start_s,stop_s", "rat1_h264.mp4,rear,1,2")
+    (video,) = run(tmp_path, pose(tmp_path, "rat1", ["a"]), labels=scored)
+    assert rows(video) == [["mouse1", "self", "rear", 30, 60]]

@@ -15,6 +15,7 @@ from mouse_feats import (
     Recording,
     Tracks,
     animal_table,
+    export_bouts,
     load_dataset,
     load_study,
     read_bouts,
@@ -284,3 +285,14 @@ def test_filtered_or_corrected_labels_give_no_false_zero(tmp_path):
     assert table[["video_id", "observed_s", "total_s"]].to_numpy().tolist() == [
         [k, 10, 2 if k == 4 else 1] for k in (1, 2, 3, 4)
     ]
+
+
+def test_a_frame_table_is_blank_where_a_partner_is_away(tmp_path):
+    xy = walk(1)
+    xy[:5, 1] = xy[100:, 1] = np.nan
+    study = dataset(tmp_path / "study", [("a", xy)])
+    study[0].annotation_path.unlink()
+    bouts = predicted(study, asked=[ATTACK, (1, 1, "attack")])
+    (path,) = export_bouts(study, bouts, tmp_path / "out", to="frames")
+    blank = pd.read_csv(path).isna().sum()
+    assert blank.to_dict() == {"frame": 0, "mouse1:mouse2:attack": 100, "mouse1:self:attack": 0}

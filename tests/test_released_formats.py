@@ -32,7 +32,7 @@ def test_there_is_an_example_of_every_format():
     written |= kinds(rb'(?:read|write)_json\(.*, "(\w+)", \w+\)', sources)
     written |= kinds(rb'write_run\(\w+, "(\w+)"', sources)
     written |= kinds(rb'"format": "mouse_feats\.(\w+)"', sources)
-    written -= {b"audit", b"store"}  # one is only printed, and a cache builds itself again
+    written -= {b"audit", b"store_cache"}  # one is only printed, and a cache builds itself again
     any_kind = b"|".join(sorted(written, key=len, reverse=True))
     stored = kinds(rb"mouse_feats\.(%s)" % any_kind, filter(Path.is_file, RELEASES[-1].rglob("*")))
     assert len(written) >= 13

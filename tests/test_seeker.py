@@ -172,7 +172,7 @@ def test_files_are_in_the_videos_own_pixels_and_frames(cage, tmp_path, monkeypat
         assert_allclose(orange.mean(0)[::-1] * 160 / len(picture), square_at(frame), atol=4)
     assert len(mf.cut_clips(cage, out / "hidden.csv", tmp_path / "clips", progress=False)) == 1
     other = mf.write_dataset(tmp_path / "other", [simulate_recording(seconds=2, video_name="nest")])
-    with pytest.raises(mf.DataError, match=r"is 'cage' in .* and 'nest'"):
+    with pytest.raises(mf.DataError, match=r"video 1 \('cage'\), which .* lacks"):
         mf.cut_clips(other, out / "hidden.csv", tmp_path / "wrong")
 
 

@@ -80,6 +80,6 @@ def provenance_of(
         counts=learnt.counts,
         counted={k: identity for k, identity in learnt.identities.items() if k in counted},
         known_animals=learnt.known_animals if counted else "",
-        importing=dict(importing or {}),
+        importing=dict(learnt.import_settings if importing is None else importing),
         videos=[*videos],
     )

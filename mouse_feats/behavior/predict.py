@@ -26,13 +26,12 @@ from .version_1 import checksums
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, delete, written_together
-from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
+from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path, side_file
 from ..data.dataset import Dataset
 from mouse_feats.data.provenance import (
     Searched,
     attach_provenance,
     read_provenance,
-    side_file,
     write_provenance,
 )
 from ..data.tables import write_table

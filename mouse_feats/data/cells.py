@@ -22,7 +22,7 @@ from typing import Any, TextIO
 from charset_normalizer import from_bytes
 
 from ..core.errors import DataError, import_extra, listed
-from ..core.files import PathLike
+from ..core.files import PathLike, check_whole
 
 # %% ../../nbs/01_data/00_cells.ipynb #ed921957
 _MAX_TABLE_BYTES = 2**30
@@ -254,7 +254,7 @@ def _read_workbook(path: Path, limit: int | None, name: str | None) -> Cells:
 # %% ../../nbs/01_data/00_cells.ipynb #cd85c1d9
 def read_cells(path: PathLike, *, limit: int | None = None, sheet: str | None = None) -> Cells:
     "Read delimited text or an .xlsx workbook: all of it, or the first `limit` rows with content."
-    path = Path(path)
+    check_whole(path := Path(path))
     try:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)

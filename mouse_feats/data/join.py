@@ -64,7 +64,7 @@ def claimed_videos(
     for _, rows in table.groupby([table["video_id"], names]):
         video_id, name = int(rows["video_id"].iloc[0]), names[rows.index[0]]
         own = noted.get(video_id)
-        if own is None or (name and own.name and name != own.name):
+        if own is None or (own.name and name != own.name and any(map(str.isalpha, name))):
             own = Searched(video_id=video_id, name=name or None)
         else:
             unclaimed.pop(own.video_id, None)
@@ -84,9 +84,24 @@ def _animal_names(rows: pd.DataFrame) -> dict[int, str]:
     return dict(pairs) if len(pairs) == len(dict(pairs)) == len({n for _, n in pairs}) else {}
 
 # %% ../../nbs/01_data/24_join.ipynb #ff100864
-def _renumbered(own: Searched, rows: pd.DataFrame, match: Match) -> tuple[Searched, pd.DataFrame]:
-    "`own` and its `rows`, with the numbers that the matched video and its animals have."
+def _animals(
+    own: Searched, rows: pd.DataFrame, match: Match, doubts: _Remarks
+) -> dict[int, int | None]:
     video, animals = match.video, find_animals(own, _animal_names(rows), match)
+    if match.by_tracks or all(old == new for old, new in animals.items()):
+        return animals
+    by_name = own.video_id != video.video_id
+    used = "names" if by_name else "ids"
+    doubts[f"The animals' ids and names disagree, and the {used} are used, in videos"] += [
+        video.video_id
+    ]
+    return animals if by_name else {}
+
+# %% ../../nbs/01_data/24_join.ipynb #dfc44b51
+def _renumbered(
+    own: Searched, rows: pd.DataFrame, video: Video, animals: dict[int, int | None]
+) -> tuple[Searched, pd.DataFrame]:
+    "`own` and its `rows`, with the numbers that `video` and its `animals` have."
     acting = {mouse_number(cell) for role in BOUT_COLUMNS[1:3] for cell in rows[role].unique()}
     places = [animals.get(mouse, mouse) for mouse in acting if mouse is not None]
     if None in places or len(set(places)) < len(places):
@@ -114,8 +129,21 @@ def _timed(rows: pd.DataFrame, video: Video, fps: float | None) -> tuple[pd.Data
     return rows, rows["start_frame"][wrong].tolist()
 
 # %% ../../nbs/01_data/24_join.ipynb #f24f987c
+def _overlap(rows: pd.DataFrame) -> bool:
+    ordered = rows.sort_values("start_frame")
+    before = ordered.groupby(BOUT_COLUMNS[1:4])["stop_frame"].shift()
+    return bool((ordered["start_frame"] < before).any())
+
+# %% ../../nbs/01_data/24_join.ipynb #a168ddda
 _NAME_ALONE = "These videos have other tracks than were predicted, and were matched by name alone"
-_OTHER_RATE = "These videos were predicted at another frame rate than theirs, so predict them again"
+_OTHER_CLOCK = (
+    "These videos had another frame rate, or other timestamps, when they were predicted. Their "
+    "present ones are used, so check --fps and --videos"
+)
+_OVERLAP = (
+    "Bouts of one behaviour overlap in these videos, and are merged. If two recordings share a "
+    "name, rename one and predict again"
+)
 _EMPTIED = "These videos have lost all the bouts that were predicted, and count as having none"
 _DISAGREE = "Seconds and frames disagree, and the frames are used. Correct both, in the bouts of"
 
@@ -133,12 +161,15 @@ def _place(
             f"it has bouts of {what}, which {videos.table_path} lacks, going by its {by}. Give the "
             "dataset and the split that they came from."
         )
-    video, (own, rows) = match.video, _renumbered(own, rows, match)
+    video, title = match.video, match.video.name or match.video.video_id
+    own, rows = _renumbered(own, rows, video, _animals(own, rows, match, doubts))
     rows, wrong = _timed(rows, video, own.fps)
-    title = video.name or video.video_id
-    doubts[_DISAGREE] += [f"video {title} from frame {frame}" for frame in wrong]
+    if own.duration and abs(video.clock.seconds(own.n_frames or 0) / own.duration - 1) > 0.002:
+        doubts[_OTHER_CLOCK] += [title]
+    else:
+        doubts[_DISAGREE] += [f"video {title} from frame {frame}" for frame in wrong]
+    doubts[_OVERLAP] += [title] * ("trained_on" in rows and _overlap(rows))
     doubts[_NAME_ALONE] += [title] * bool(own.identity and not match.by_tracks)
-    doubts[_OTHER_RATE] += [title] * (abs((own.fps or video.fps) / video.fps - 1) > 0.05)
     return own, rows
 
 # %% ../../nbs/01_data/24_join.ipynb #6c93af74
@@ -146,16 +177,39 @@ def _are_labels(table: pd.DataFrame, videos: Dataset) -> bool:
     if table.empty or {"confidence", "trained_on"} & {*table}:
         return False
     labels = videos.subset(table["video_id"].unique().tolist()).bouts()
-    labels = labels[labels["action"].isin(table["action"])]
     ours, theirs = ({*map(tuple, t[BOUT_COLUMNS].to_numpy().tolist())} for t in (table, labels))
-    return len(ours & theirs) >= 0.9 * max(len(ours), len(theirs))
+    return len(ours & theirs) >= 0.75 * len(ours)
+
+# %% ../../nbs/01_data/24_join.ipynb #8e4699cd
+_FILTERED = (
+    "The bouts are the dataset's labels, without any of the following. A report leaves these out, "
+    "and a score counts them as missed"
+)
+
+
+def _labelled(table: pd.DataFrame, videos: Dataset, doubts: _Remarks) -> dict[int, Searched]:
+    "What the labels in `table` speak for, in each labelled video."
+    labels, present = videos.bouts(), {*table["video_id"]}
+    actions = sorted({*labels["action"]} - {*table["action"]})
+    ids = sorted({*labels["video_id"][~labels["action"].isin(actions)]} - present)
+    doubts[_FILTERED] += [*actions, *(f"video {k}" for k in ids)]
+    found = {}
+    for video in videos:
+        if video.annotation_path.exists() or video.video_id in present:
+            kept = (
+                []
+                if video.video_id in ids
+                else [b for b in video.labeled if b.action not in actions]
+            )
+            found[video.video_id] = Searched(video_id=video.video_id, behaviors=[*kept])
+    return found
 
 # %% ../../nbs/01_data/24_join.ipynb #fa34f4a1
 _NO_LABELS = "Left out, as nobody labelled them: videos"
 _NOT_RUN = "Left out, as the model was not run on them: videos"
 _LOST = (
     "Left out, as they have no bout and nothing says that they were predicted (keep the .run.json "
-    "file beside the bouts, under the same name): videos"
+    "file beside the bouts, under the same name, and open them with read_bouts): videos"
 )
 _ASSUMED = (
     "Counted as having no bout, though nothing says that they were searched (if not, give only the "
@@ -163,14 +217,11 @@ _ASSUMED = (
 )
 
 
-def _without_rows(
-    silent: list[Video], table: pd.DataFrame, recorded: bool, are_labels: bool
-) -> tuple[str, list[int]]:
-    "What to say of the `silent` videos, of which neither rows nor a record tell; and of which."
-    if are_labels:
-        return _NO_LABELS, [v.video_id for v in silent if not v.annotation_path.exists()]
-    remark = _NOT_RUN if recorded else _LOST if "trained_on" in table else _ASSUMED
-    return remark, [video.video_id for video in silent]
+def _on_silent_videos(table: pd.DataFrame, provenance: Provenance | None) -> str:
+    "What to say of the videos of which neither rows nor a record tell."
+    if provenance and provenance.videos:
+        return _NOT_RUN
+    return _LOST if "trained_on" in table else _ASSUMED
 
 # %% ../../nbs/01_data/24_join.ipynb #d8f25c17
 def _placed(
@@ -210,10 +261,9 @@ def join_bouts(videos: Dataset, bouts: pd.DataFrame | PathLike, *, warn: bool = 
         raise DataError(f"{source}: {error}") from None
     if are_labels := _are_labels(table, videos):
         provenance, edited, doubts[_EMPTIED] = None, False, []
-        searched = {k: Searched(video_id=k) for k in table["video_id"].unique().tolist()}
-    recorded = bool(provenance and provenance.videos)
-    silent = [video for video in videos if video.video_id not in searched]
-    remark, ids = _without_rows(silent, table, recorded, are_labels)
+        searched = _labelled(table, videos, doubts)
+    ids = [video.video_id for video in videos if video.video_id not in searched]
+    remark = _NO_LABELS if are_labels else _on_silent_videos(table, provenance)
     kept = [v.video_id for v in videos if remark == _ASSUMED or v.video_id not in ids]
     if not kept:
         raise DataError(

@@ -28,8 +28,10 @@ def _named(wanted: Searched, videos: Dataset) -> list[Video]:
     def names(video: Video) -> list[str]:  # tables show a video that has no name by its id
         return [video.name] if video.name else [f"{video.video_id}", f"Video {video.video_id}"]
 
-    name = (wanted.name or "").casefold()
-    return [video for video in videos if name in map(str.casefold, names(video))]
+    def key(name: str) -> str:  # a spreadsheet saves 007 as 7
+        return str(int(name)) if name.isdecimal() else name.casefold()
+
+    return [video for video in videos if key(wanted.name or "") in map(key, names(video))]
 
 
 def _by_tracks(wanted: Searched, videos: Dataset) -> list[Video]:

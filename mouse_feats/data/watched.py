@@ -29,7 +29,8 @@ def sought(joined: Joined, video: Video) -> list[Behavior]:
     "The behaviours that were looked for in `video`, as far as is known."
     provenance, own = joined.provenance, joined.searched.get(video.video_id)
     if not by_model(joined):
-        return list(video.labeled)
+        kept = own.behaviors if own and joined.are_labels else None
+        return list(video.labeled if kept is None else itertools.starmap(Behavior, kept))
     if provenance is None:
         found = set(joined.bouts["action"].unique())
         return [behavior for behavior in video.labeled if behavior.action in found]

@@ -11,7 +11,7 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +72,7 @@ class _Scored:
     name: str
     spans: dict[Behavior, list[Span]]
     known: Sequence[Span]
+    absent: dict[Behavior, list[Span]] = field(default_factory=dict)  # when its animals are away
 
     @property
     def unscored(self) -> list[Span]:
@@ -109,7 +110,8 @@ def _scored(joined: Joined, video: Video, name: str) -> _Scored:
         return _Scored(video, name, {b: found.get(b, []) for b in asked} | found, video.scored)
     seen = {b: own for b, own in watched(joined, video, video.tracks(), asked).items() if own}
     known = merge_spans(itertools.chain(*seen.values(), *found.values()))
-    return _Scored(video, name, {b: found.get(b, []) for b in seen} | found, known)
+    absent = {b: without(known, [*own, *found.get(b, [])]) for b, own in seen.items()}
+    return _Scored(video, name, {b: found.get(b, []) for b in seen} | found, known, absent)
 
 # %% ../../nbs/07_formats/19_exporter.ipynb #0ac51860
 def _around_labels(one: _Scored) -> _Scored | None:
@@ -124,7 +126,9 @@ def _around_labels(one: _Scored) -> _Scored | None:
     for behavior in looked_for:
         labelled = common_spans(merge_spans(theirs.get(behavior, [])), video.scored)
         spans[behavior] = merge_spans([*labelled, *without(one.spans[behavior], video.scored)])
-    return replace(one, spans=one.spans | spans, known=merge_spans([*one.known, *video.scored]))
+    known = merge_spans([*one.known, *video.scored])
+    absent = {behavior: without(own, video.scored) for behavior, own in one.absent.items()}
+    return replace(one, spans=one.spans | spans, known=known, absent=absent)
 
 # %% ../../nbs/07_formats/19_exporter.ipynb #d3ca8b0d
 _NOTHING = "No bouts, and nothing is known to have been looked for, in: {}. They were left out."
@@ -160,7 +164,7 @@ def _frame_table(scored: _Scored) -> pd.DataFrame:
     frames, known = np.arange(scored.video.n_frames), scored.known
     columns: dict[str, Any] = {"frame": frames}
     for behavior, spans in scored.spans.items():
-        states = frame_states(spans, known, frames)
+        states = frame_states(spans, without(known, scored.absent.get(behavior, [])), frames)
         columns[":".join(scored.names(behavior))] = pd.arrays.IntegerArray(
             states, states == UNKNOWN
         )

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 
 from ..core.errors import DataError, listed
-from ..core.files import PathLike
+from ..core.files import PathLike, check_whole
 from .catalog import DATA_SUFFIXES, FORMATS, find_format
 from .data_file import DataFile
 from .labels import label_format
@@ -59,6 +59,9 @@ def surplus_of(name: str, other: str) -> str | None:
     return " ".join(long[len(short) :]) if long[: len(short)] == short else None
 
 
+_ENCODINGS = r"\b(\d{3,4}p|[hx]26[45]|\d+fps|\d{3,4}x\d{3,4}|mp4)\b"  # which name no other video
+
+
 def find_partner(
     name: str, names: Sequence[str], source: object, stated: bool = False
 ) -> int | None:
@@ -66,7 +69,7 @@ def find_partner(
     ranks = {}
     for k, other in enumerate(names):
         if (more := surplus_of(name, other)) is not None and not (
-            stated and re.search(r"\d", more)
+            stated and re.search(r"\d", re.sub(_ENCODINGS, "", more))
         ):
             shared = min(len(name_words(name)), len(name_words(other)))
             ranks[k] = (other.casefold() == name.casefold(), shared, not more)
@@ -96,8 +99,10 @@ def gather_files(paths: Paths, kind: str, fits: Callable[[Path], object]) -> dic
     "Each file, and whether it was named outright."
     found: dict[Path, bool] = {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        check_whole(path)
         if path.is_dir():
-            inside = (p for p in sorted(path.rglob("*")) if p.is_file() and not _is_ours(p))
+            shown = (p for p in path.rglob("*") if "/." not in f"/{p.relative_to(path).as_posix()}")
+            inside = (p for p in sorted(shown) if p.is_file() and not _is_ours(p))
             if not (files := [p for p in inside if fits(p)]):
                 raise DataError(f"{path} holds no {kind} file that we can read. Check the path.")
             found = dict.fromkeys((p.absolute() for p in files), False) | found

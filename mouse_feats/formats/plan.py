@@ -30,6 +30,7 @@ from .partners import Pairing
 from .pose import read_pose
 from .remarks import Remarks
 from .scoring import looked_for, union_of
+from .shared_skeleton import find_animals
 from .steps import Step, new_row, step_for_facts, step_for_repeat
 from .stored import Stored
 
@@ -64,12 +65,14 @@ def _entries(
     maker: Entries, pairings: Sequence[Pairing], remarks: Remarks, progress: bool
 ) -> list[Entry]:
     entries, empty = [], {}
+    # A model or a dataset that has several animals in one skeleton keeps them so.
+    animals = maker.config.animals or (1 if find_animals(maker.config.skeleton) else None)
     for pairing in tqdm(
         pairings, "Reading", unit="video", leave=False, disable=not progress or None
     ):
         with remarks.collecting():
             try:
-                pose = read_pose(pairing.pose, animals=maker.config.animals)
+                pose = read_pose(pairing.pose, animals=animals)
                 remarks.notes += [f"{pairing.name}: {note}" for note in pose.notes]
                 entries.append(maker.make(pairing, pose))
             except NoPoints as error:

@@ -116,6 +116,7 @@ def _join(videos: Dataset, bouts: pd.DataFrame | PathLike, model: Provenance | N
         read_provenance(bouts)
     except DataError:  # then `model` is from a run
         bouts = read_bouts(bouts)
+        bouts.attrs.clear()
     joined = join_bouts(videos, bouts, warn=False)
     if model is None or joined.provenance or joined.are_labels:
         return joined
@@ -141,6 +142,8 @@ def _kept(joined: Joined, actions: Sequence[str], undirected: Collection[str]) -
 _Doubts = defaultdict[str, list[Any]]  # the start of a sentence, and the items that end it
 _UNLISTED = "These videos have bouts of behaviours that they do not list as looked for. Such bouts "
 _UNLISTED += "count, but only a listed behaviour can be a zero"
+_WHOLE = "These videos are scored in part, but the bouts are not their labels, so all of their "
+_WHOLE += "time counts as watched"
 _UNWATCHED = "Bouts in time that was not watched are left out, in these videos"
 
 
@@ -157,10 +160,12 @@ def _trial(
     found = {b: spans.get(b, []) for b in asked if b.agent in mice and b.target in mice} | spans
     seen, whole = watched(joined, video, tracks, found), [(0, video.n_frames)]
     unseen = {behavior: without(whole, own) for behavior, own in seen.items()}
+    foreign = not (joined.are_labels or by_model(joined))
     short = (video.fact("trial_stop_s") or 0) > video.clock.seconds(video.n_frames + 1.5)
     late = any(own and own[-1][1] > video.n_frames for own in spans.values())
     for doubt, applies in {
         "These videos end before their trials do": short,
+        _WHOLE: foreign and video.labeled and list(video.scored) != whole,
         "Untracked animals are left out of these videos": video.labeled and {*asked} - {*found},
         _UNLISTED: (video.labeled or joined.provenance) and {*spans} - {*asked},
         _UNWATCHED: any(without(own, unseen[b]) != own for b, own in spans.items()),

@@ -20,8 +20,8 @@ from torch import Tensor
 from ..batching.collation import batching, collate_eval
 from ..core.errors import DataError
 from ..core.files import PathLike, delete, repair, written_together
-from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts_path, write_bouts
-from ..data.provenance import read_provenance, side_file
+from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts_path, side_file, write_bouts
+from ..data.provenance import read_provenance
 from .model import best_matches
 from .query import Query, read_query
 from .store import POOLED_SECONDS, IndexFile
