@@ -51,7 +51,7 @@ class Clock:
 
     def duration(self, spans: Sequence[Span]) -> float:
         "How many seconds `spans` of frames last, together."
-        return float(np.diff(self.seconds(np.reshape(spans, (-1, 2)))).sum())
+        return round(float(np.diff(self.seconds(np.reshape(spans, (-1, 2)))).sum()), 12)
 
 # %% ../../nbs/01_data/19_clock.ipynb #ba91a2d5
 def write_timestamps(times: NDArray[np.float64], path: Path) -> None:
