@@ -1,4 +1,7 @@
 import argparse
+import json
+import re
+from pathlib import Path
 
 import pytest
 from released.interface import arguments, flags, lacking, offered, pinned
@@ -12,6 +15,25 @@ def test_all_that_was_released_is_still_offered():
 def test_all_that_is_offered_is_pinned():
     new = lacking(offered(), pinned())
     assert not new, "If these are to be kept for good, run `python tests/released/interface.py`"
+
+
+def test_all_that_the_guides_show_is_pinned():
+    nbs, known, shown = Path(__file__).parents[1] / "nbs", pinned(), set()
+    for path in [nbs / "index.ipynb", *nbs.glob("guides/*.ipynb")]:
+        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+        text = "\n".join("".join(cell["source"]) for cell in cells)
+        for module, names in re.findall(
+            r"from (mouse_feats[\w.]*) import \(?([\w, \n]+?)[)`\n]", text
+        ):
+            shown |= {(module, name) for name in re.findall(r"\w+", names)}
+        shown |= {("mouse_feats", name) for name in re.findall(r"\bmf\.(\w+)", text)}
+    assert len(shown) > 40
+    assert not {
+        (module, name)
+        for module, name in shown
+        if name not in known.get(module, ())
+        and f"{module.removeprefix('mouse_feats.')}.{name}" not in known
+    }
 
 
 @pytest.mark.parametrize(

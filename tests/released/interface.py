@@ -22,8 +22,15 @@ PACKAGES = [
 ]
 # What the guides import from further down.
 TAUGHT = {
-    "review.measures": "video_table",
-    "review.groups": "unit_table",
+    "bench.seeker": "bench_seeker",
+    "formats.catalog": "format_table",
+    "formats.shards": "ShardLayout",
+    "seeker.examples": "fixed_queries scene_example",
+    "seeker.overlay": "film_strip",
+    "seeker.train": "train_seeker",
+    "review.study": "load_study",
+    "review.measures": "animal_table pair_table video_table",
+    "review.groups": "compare_groups unit_table",
     "review.errors": "confusion_table disagreement_table uncertain_table",
     "review.plots": "plot_animals plot_effects plot_scores plot_time_course plot_pairs "
     "plot_confusions",
@@ -88,7 +95,9 @@ def names():
                 yield name, arguments(thing)
     for module, taught in TAUGHT.items():
         found = vars(importlib.import_module(f"mouse_feats.{module}"))
-        yield from ((f"{module}.{name}", arguments(found[name])) for name in taught.split())
+        for name in taught.split():
+            thing = found[name]
+            yield f"{module}.{name}", [] if inspect.isclass(thing) else arguments(thing)
     yield "ShardLayout.read", arguments(ShardLayout.read)
     yield "ShardLayout", [*ShardLayout.__annotations__]
 
