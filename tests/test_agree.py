@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mouse_feats.behavior.agreement import agree
 from mouse_feats.cli import main
 from mouse_feats.core.errors import DataError, DataWarning
+from mouse_feats.scoring.agreement import agree
 
 COLUMNS = ["who", "clip", "action", "start_s", "stop_s"]
 BOUTS = pd.DataFrame(

@@ -11,7 +11,7 @@ import mouse_feats as mf
 from mouse_feats.behavior.inference import behavior_evidence
 from mouse_feats.data.bouts import Behavior
 from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.lookup.pairs import PairWindows
+from mouse_feats.lookup.features import PairWindows
 from mouse_feats.seeker.layers import Trail
 from mouse_feats.seeker.loaders import SeekerData
 from mouse_feats.seeker.network import Crowd

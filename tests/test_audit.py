@@ -17,9 +17,16 @@ from mouse_feats.core.errors import DataError
 from mouse_feats.data.audit import check_dataset, refuse_errors
 from mouse_feats.data.bouts import BOUT_COLUMNS
 from mouse_feats.data.dataset import load_dataset
-from mouse_feats.data.faults import body_length, find_doubles, find_jumps, find_swaps
 from mouse_feats.data.simulate import simulate_dataset, simulate_recording
-from mouse_feats.data.swaps import SWAP_COLUMNS, read_swaps, undo_swaps
+from mouse_feats.data.tracking_errors import (
+    SWAP_COLUMNS,
+    body_length,
+    find_doubles,
+    find_jumps,
+    find_swaps,
+    read_swaps,
+    undo_swaps,
+)
 from mouse_feats.data.tracks import Tracks, write_tracks
 from mouse_feats.data.writer import Recording, write_dataset
 

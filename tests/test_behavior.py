@@ -12,17 +12,16 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mouse_feats as mf
-from mouse_feats.behavior.decode import decode
 from mouse_feats.behavior.folds import hold_out
-from mouse_feats.behavior.kaggle import score_kaggle
+from mouse_feats.behavior.inference import decode
 from mouse_feats.behavior.labels import Timeline, VideoLabels, read_labels
 from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
 from mouse_feats.behavior.tuning import Rule
 from mouse_feats.data.bouts import UNKNOWN, Behavior
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video
-from mouse_feats.lookup.features import pair_features
-from mouse_feats.lookup.pairs import PairWindows
+from mouse_feats.lookup.features import PairWindows, pair_features
+from mouse_feats.scoring.kaggle import score_kaggle
 from mouse_feats.training import StepState
 
 PARTS = ["nose", "ear_left", "ear_right", "tail_base"]

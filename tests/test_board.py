@@ -37,10 +37,9 @@ from mouse_feats.behavior.labels import read_labels
 from mouse_feats.behavior.validation import Validator
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.lookup.pairs import PairWindows
-from mouse_feats.training.board import log_settings, writer_log
+from mouse_feats.lookup.features import PairWindows
+from mouse_feats.training.board import heatmap, log_settings, writer_log
 from mouse_feats.training.meters import AverageMeterDict
-from mouse_feats.training.pictures import heatmap
 
 
 def read(folder):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mouse_feats.batching.config import DatasetConfig
+from mouse_feats.batching.file_loader import DatasetConfig
 from mouse_feats.behavior.config import TrainConfig
 from mouse_feats.core.errors import DataError
 

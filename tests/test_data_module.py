@@ -18,7 +18,7 @@ from mouse_feats import batching as layer  # `layer.DataModule` imports Lightnin
 from mouse_feats.batching import DatasetConfig, load_asset
 from mouse_feats.batching.file_loader import _Tickets
 from mouse_feats.core.errors import DataError
-from mouse_feats.training.stream import BatchStream
+from mouse_feats.training.steps import BatchStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 CLASSES = {"a": range(7), "b": range(7, 10), "c": range(10, 11)}

@@ -27,13 +27,14 @@ from mouse_feats.training.distributed import (
     ProcessInfo,
     _attempt,
     _own_device,
+    find_place,
     init_distributed_mode,
     is_parallel,
+    meeting_address,
     process_group,
     setup_for_distributed,
     unwrap,
 )
-from mouse_feats.training.launchers import find_place, meeting_address
 
 HOST = "127.0.0.1"
 TORCHRUN = dict(RANK="5", WORLD_SIZE="8", LOCAL_RANK="1", MASTER_ADDR=HOST, MASTER_PORT="2000")

@@ -13,10 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mouse_feats as mf
 from mouse_feats.cli import main
 from mouse_feats.data import writer
-from mouse_feats.formats import labels as label_files
-from mouse_feats.formats.pairing import find_partner, video_name
-from mouse_feats.formats.partners import pair_files
-from mouse_feats.formats.remarks import Remarks
+from mouse_feats.formats import reading as label_files
+from mouse_feats.formats.options import Remarks
+from mouse_feats.formats.pairing import find_partner, pair_files, video_name
 from mouse_feats.video.encode import write_video
 
 DLC = "DLC_resnet50_studyJan1shuffle1_5000"

@@ -21,7 +21,7 @@ from mouse_feats.data.video import Video
 from mouse_feats.formats import entries
 from mouse_feats.formats.facts import covered_frames, scored_cells
 from mouse_feats.formats.footage import usual_clock
-from mouse_feats.formats.opening import open_videos
+from mouse_feats.formats.importer import open_videos
 
 DROPPED = np.delete(np.arange(360), np.s_[100:160])  # the 300 frames that a camera kept
 

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import mouse_feats as mf
-from mouse_feats.behavior.kaggle import score_kaggle
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS
 from mouse_feats.data.provenance import Provenance, Searched, attach_provenance
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.writer import write_dataset
+from mouse_feats.scoring.kaggle import score_kaggle
 
 
 def said_by(call):

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from mouse_feats.behavior.ethogram import plot_ethogram
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.provenance import Provenance, Searched, attach_provenance
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.writer import write_dataset
+from mouse_feats.review.ethogram import plot_ethogram
 
 
 @pytest.fixture(scope="module")

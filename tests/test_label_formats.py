@@ -23,9 +23,9 @@ from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.formats.exporter import export_bouts
 from mouse_feats.formats.importer import import_files
-from mouse_feats.formats.labels import label_format, read_observations
+from mouse_feats.formats.label_bouts import Cast, score_video
 from mouse_feats.formats.options import ImportConfig
-from mouse_feats.formats.scoring import Cast, score_video
+from mouse_feats.formats.reading import label_format, read_observations
 
 SAMPLES = {
     "boris/e3v813a-20210610T122332-122642_reencode.csv": "boris-tabular",
@@ -122,7 +122,7 @@ def test_a_compressed_project(tmp_path, monkeypatch):
     import_files(tmp_path / "a.csv", tmp_path / "s", labels=[tmp_path], fps=25, progress=False)
     assert load_dataset(tmp_path / "s").bouts()["start_frame"].tolist() == [25]
     with monkeypatch.context() as patch:
-        patch.setattr("mouse_feats.formats.boris_project.MAX_LABEL_BYTES", len(packed) + 1)
+        patch.setattr("mouse_feats.formats.boris.MAX_LABEL_BYTES", len(packed) + 1)
         with pytest.raises(DataError, match="may have"):
             read_observations(path)
     for damaged in (packed[:-20], packed[:30] + bytes(9) + packed[39:]):

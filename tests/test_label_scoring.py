@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.clock import Clock
 from mouse_feats.data.dataset import load_dataset
-from mouse_feats.formats.labels import read_observations
+from mouse_feats.formats.label_bouts import Cast, looked_for, score_video, union_of
 from mouse_feats.formats.observations import join_observations
 from mouse_feats.formats.options import ImportConfig
-from mouse_feats.formats.scoring import Cast, looked_for, score_video, union_of
+from mouse_feats.formats.reading import read_observations
 
 PAIR, TRIO, STEADY = ("resident", "intruder"), ("A", "B", "C"), Clock(10)
 FACTS = "Observation id,Source,Time offset (s),Media duration (s),FPS (frame/s)"

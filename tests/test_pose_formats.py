@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mouse_feats.core.errors import DataError
 from mouse_feats.formats.detections import Detections, assemble
-from mouse_feats.formats.pose import pose_format, read_pose
+from mouse_feats.formats.reading import pose_format, read_pose
 from mouse_feats.formats.skeleton import standard_parts
 
 NAMES, PARTS = ("Mäuschen", "b"), ("snout", "tail base")

@@ -17,9 +17,8 @@ from mouse_feats.data.clock import Clock
 from mouse_feats.formats.catalog import DATA_SUFFIXES, FORMATS, format_table
 from mouse_feats.formats.detections import NoPoints
 from mouse_feats.formats.importer import import_files
-from mouse_feats.formats.labels import label_format, read_observations
-from mouse_feats.formats.pose import pose_format, read_pose
-from mouse_feats.formats.shared_skeleton import find_animals
+from mouse_feats.formats.reading import label_format, pose_format, read_observations, read_pose
+from mouse_feats.formats.skeleton import find_animals
 
 # Two simulated mice, 200 px apart, which walk 1 px a frame: [frames, mice, parts, (x, y, p)].
 WALK = np.zeros((40, 2, 2, 3))

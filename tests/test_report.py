@@ -24,9 +24,8 @@ from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.review import measures
 from mouse_feats.review import report as reporting
-from mouse_feats.review.effects import effect_size
 from mouse_feats.review.errors import confusion_table, disagreement_table, uncertain_table
-from mouse_feats.review.groups import compare_groups, unit_table
+from mouse_feats.review.groups import compare_groups, effect_size, unit_table
 from mouse_feats.review.measures import animal_table, pair_table
 from mouse_feats.review.plots import plot_time_course
 from mouse_feats.review.report import report

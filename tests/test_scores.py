@@ -13,14 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from mouse_feats.behavior.ethogram import plot_ethogram
-from mouse_feats.behavior.kaggle import _kaggle_scores, mabe_score
-from mouse_feats.behavior.overlap import _match_bouts
-from mouse_feats.behavior.scores import COUNT_COLUMNS, Scores, score
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.bouts import BOUT_COLUMNS, write_bouts
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.review.ethogram import plot_ethogram
+from mouse_feats.scoring.kaggle import _kaggle_scores, mabe_score
+from mouse_feats.scoring.metrics import _match_bouts
+from mouse_feats.scoring.scores import COUNT_COLUMNS, Scores, score
 
 LABELED = [
     "mouse1,mouse2,attack",
@@ -384,7 +384,8 @@ def test_ethogram_draws_any_name_as_text(tmp_path, labels, name):
 def test_scoring_and_drawing_need_neither_torch_nor_pyplot(videos):
     code = """if True:
         import sys
-        from mouse_feats.behavior import ethogram, kaggle, scores
+        from mouse_feats.review import ethogram
+        from mouse_feats.scoring import kaggle, scores
         from mouse_feats.data import dataset, simulate
         ethogram.plot_ethogram(dataset.load_dataset(sys.argv[1])[0])
         assert not {"torch", "numba", "matplotlib.pyplot"} & set(sys.modules)"""

@@ -15,14 +15,13 @@ from PIL import Image
 
 import mouse_feats as mf
 from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.data.swaps import read_swaps, undo_swaps
+from mouse_feats.data.tracking_errors import read_swaps, undo_swaps
 from mouse_feats.seeker import track
+from mouse_feats.seeker.clips import animal_width
 from mouse_feats.seeker.examples import draw_queries, fixed_queries, scene_example, states_of
-from mouse_feats.seeker.identity import disagreements
+from mouse_feats.seeker.follow import disagreements, open_query
 from mouse_feats.seeker.layers import Sighting
-from mouse_feats.seeker.query import open_query
 from mouse_feats.seeker.scenes import Scene
-from mouse_feats.seeker.sizes import animal_width
 from mouse_feats.video.encode import write_video
 
 TINY = {"channels": 8, "frames": 12, "steps": 6, "scenes": 4, "val_scenes": 1, "clips": 3}

@@ -32,7 +32,7 @@ from mouse_feats.data.tables import (
 )
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
-from mouse_feats.formats.labels import read_observations
+from mouse_feats.formats.reading import read_observations
 
 BOUTS = [
     [*BOUT_COLUMNS, "start_s", "trained_on"],

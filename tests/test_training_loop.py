@@ -25,7 +25,7 @@ from mouse_feats.training import (
     pprint_args,
     save_model,
 )
-from mouse_feats.training.stream import BatchStream
+from mouse_feats.training.steps import BatchStream
 
 
 class Regression(TrainPipeline):

@@ -25,7 +25,7 @@ from PIL import ExifTags, Image
 from torch.utils.data import DataLoader
 
 from mouse_feats.core.errors import DataError
-from mouse_feats.video.files import load_video
+from mouse_feats.video.loaders import load_video
 from mouse_feats.video.reader import VideoReader
 
 N = 60

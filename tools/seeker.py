@@ -15,9 +15,8 @@ import numpy as np
 
 import mouse_feats as mf
 from mouse_feats.bench.seeker import nearest_blob
-from mouse_feats.formats.pose import read_pose
-from mouse_feats.seeker.clips import body_centres, body_points, pose_mask
-from mouse_feats.seeker.sizes import scaled_reader
+from mouse_feats.formats.reading import read_pose
+from mouse_feats.seeker.clips import body_centres, body_points, pose_mask, scaled_reader
 from mouse_feats.video.encode import write_video
 
 

@@ -18,7 +18,6 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from ..behavior.facts import animal_name, is_simulated, short_text
 from ..data.bouts import Behavior
 from ..data.clock import Clock
 from mouse_feats.data.drawing import (
@@ -28,6 +27,7 @@ from mouse_feats.data.drawing import (
     draw_skeleton,
     skeleton_edges,
 )
+from ..data.facts import animal_name, is_simulated, short_text
 from ..data.film import film_tracks, open_film, points_fit, some_points, stated_size
 from ..data.tracks import Tracks
 from ..data.video import Video

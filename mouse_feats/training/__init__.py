@@ -13,6 +13,7 @@ from ..core.lazy import lazy_names
 if TYPE_CHECKING:
     from mouse_feats.training.arguments import bool_flag as bool_flag
     from mouse_feats.training.arguments import pprint_args as pprint_args
+    from mouse_feats.training.board import heatmap as heatmap
     from mouse_feats.training.board import writer_log as writer_log
     from mouse_feats.training.checkpoints import load_model as load_model
     from mouse_feats.training.checkpoints import save_model as save_model
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from mouse_feats.training.loop import fit as fit
     from mouse_feats.training.meters import AverageMeter as AverageMeter
     from mouse_feats.training.meters import AverageMeterDict as AverageMeterDict
-    from mouse_feats.training.pictures import heatmap as heatmap
     from mouse_feats.training.pipeline import StepState as StepState
     from mouse_feats.training.pipeline import TrainPipeline as TrainPipeline
     from mouse_feats.training.pipeline import masked_mean as masked_mean
@@ -42,8 +42,7 @@ __getattr__, __dir__ = lazy_names(
         "distributed": "ProcessInfo init_distributed_mode process_group setup_for_distributed "
         "is_parallel unwrap reduce_metrics on_rank_zero",
         "checkpoints": "save_model load_model",
-        "board": "writer_log",
-        "pictures": "heatmap",
+        "board": "writer_log heatmap",
         "arguments": "bool_flag pprint_args",
     },
 )
