@@ -16,11 +16,11 @@ from mouse_feats.behavior.folds import hold_out
 from mouse_feats.behavior.inference import decode
 from mouse_feats.behavior.labels import Timeline, VideoLabels, read_labels
 from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
-from mouse_feats.behavior.tuning import Rule
 from mouse_feats.data.bouts import UNKNOWN, Behavior
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video
 from mouse_feats.lookup.features import PairWindows, pair_features
+from mouse_feats.review.run_record import Rule
 from mouse_feats.scoring.kaggle import score_kaggle
 from mouse_feats.training import StepState
 

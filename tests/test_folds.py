@@ -19,7 +19,7 @@ from mouse_feats.behavior.folds import cross_folds, group_videos
 from mouse_feats.behavior.inference import _pair_probabilities
 from mouse_feats.behavior.labels import VideoLabels
 from mouse_feats.behavior.network import BehaviorNetwork
-from mouse_feats.behavior.tuning import Tally, Tuning, evidence
+from mouse_feats.behavior.tuning import Tally, evidence, fit_tuning
 from mouse_feats.cli import main
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
 from mouse_feats.data.video import Video
@@ -88,13 +88,13 @@ def test_a_folds_labels_reach_neither_its_network_nor_the_tally_it_is_tuned_on(s
 
 
 def test_each_fold_is_tuned_on_the_others_alone(study, tmp_path, monkeypatch):
-    fitted, fit = [], Tuning.fit.__func__
+    fitted = []
 
-    def spy(cls, tally, *rest):
-        fitted.append((tuning := fit(cls, tally, *rest), tally.of("chase")["A"][1].sum()))
+    def spy(tally, *rest):
+        fitted.append((tuning := fit_tuning(tally, *rest), tally.of("chase")["A"][1].sum()))
         return tuning
 
-    monkeypatch.setattr(Tuning, "fit", classmethod(spy))
+    monkeypatch.setattr("mouse_feats.behavior.train.fit_tuning", spy)
     run = mf.train(study, shutil.copytree(study / "run", tmp_path / "run"), resume=True, **FOLDS)
     videos = mf.load_dataset(study, "train")
     bouts = videos.bouts().eval("frames = stop_frame - start_frame")
@@ -204,7 +204,7 @@ def test_tuning_recovers_the_truth_and_nearly_the_best_f1(slope, offset, context
     p = 1 / (1 + np.exp(-(slope * seen[0] + context * seen[1] + offset)))
     truth, tally = rng.random(len(p)) < p, Tally()
     tally.add("A", "a", seen, truth.astype("int8"))
-    rule = Tuning.fit(tally, ["a"], hz=1).pooled["a"]
+    rule = fit_tuning(tally, ["a"], hz=1).pooled["a"]
     assert np.abs(rule.probabilities(seen) - p).mean() < 0.01
     ranked = truth[np.argsort(-p)].cumsum()
     best = (2 * ranked / (np.arange(len(p)) + 1 + ranked[-1])).max()

@@ -19,13 +19,14 @@ from test_folds import labelled
 import mouse_feats as mf
 from mouse_feats.behavior.folds import divide, hold_out, known_animals
 from mouse_feats.behavior.labels import VideoLabels
-from mouse_feats.behavior.tuning import Rule, Tally, Tuning, evidence
+from mouse_feats.behavior.tuning import Tally, evidence, fit_tuning
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
 from mouse_feats.data.clock import Clock
 from mouse_feats.data.presence import presence
 from mouse_feats.data.provenance import read_provenance
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.video import Video
+from mouse_feats.review.run_record import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::mouse_feats.DataWarning")
 QUIET = {"progress": False}
@@ -154,7 +155,7 @@ def test_chance_is_unlearnt_however_common_the_action_and_for_one_lab_alone(shar
     for lab, signal in {"sharp": 4, "blind": 0}.items():
         logits = rng.normal(signal * (truth - 1.0), 1)
         tally.add(lab, "a", evidence(1 / (1 + np.exp(-logits)), 0), truth.astype("int8"))
-    tuning = Tuning.fit(tally, ["a"], hz=1)
+    tuning = fit_tuning(tally, ["a"], hz=1)
     assert list(tuning.unlearnt("blind")) == ["a"]
     assert not tuning.labs["sharp"]["a"].unlearnt
 

@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 from .config import TrainConfig
 from .labels import both_orders
 from .network import BehaviorNetwork
-from .tuning import Rule, evidence
+from .tuning import evidence
 from ..core.errors import DataError, listed
 from ..data.bouts import Behavior
 from ..data.spans import Span, covered
 from ..data.video import Video
 from ..lookup.features import PairWindows
+from ..review.run_record import Rule
 
 # %% ../../nbs/09_behavior/05_inference.ipynb #1cfba674
 def smooth(values: NDArray[np.float32], sigma: float) -> NDArray[np.float32]:

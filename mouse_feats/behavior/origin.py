@@ -6,80 +6,10 @@
 __all__ = ['provenance_of']
 
 # %% ../../nbs/09_behavior/08_origin.ipynb #7fdc3723
-from collections.abc import Mapping, Sequence
-from typing import Any
+from ..data.provenance import Provenance
+from ..review.run_record import RunLike, run_provenance
 
-from .run import Run, caveats
-from ..core.errors import DataError
-from ..data.provenance import Provenance, Searched
 
-# %% ../../nbs/09_behavior/08_origin.ipynb #fb3db1b7
-def _methods(run: Run) -> str:
-    config, learnt, model = run.config, run.learnt, run.config.model
-    start = {
-        "": "random weights",
-        "pretrain": "weights pretrained to predict hidden motion in unlabelled tracks",
-        "train": "the weights of an earlier behaviour model",
-    }[learnt.started_from]
-    parts, videos = config.features_config.bodyparts, len(learnt.trained_videos)
-    count = model.members * config.folds
-    networks = f"the mean of {count} temporal convolutional networks"
-    networks = networks if count > 1 else "a temporal convolutional network"
-    said = [
-        f"Behaviour ({', '.join(config.actions)}) was classified with mouse_feats {learnt.release} "
-        f"from the distances, speeds and angles of {len(parts)} body parts ({', '.join(parts)}), "
-        f"sampled at {config.features_config.hz:.3g} Hz.",
-        f"The model was {networks} ({model.depth} blocks of width "
-        f"{model.width}), trained from {start} for {config.steps} steps of {config.batch_size} "
-        f"windows (seed {config.seed}) on {videos} labelled video{'s' * (videos != 1)}.",
-    ]
-    if model.columns:
-        said.append(f"Besides pose, it was given each video's {', '.join(model.columns)}.")
-    context = f", taking into account the {config.context_seconds:g} s on either side"
-    tuned = f"Probabilities were calibrated{context * bool(config.context_seconds)}, and "
-    tuned += "thresholds were set to maximise frame F1"
-    apart = ["No animal with an id was both trained on and held out."] * (not learnt.known_animals)
-    if not (scores := run.scores):
-        held = len(learnt.held_out_videos)
-        where = f"{held} further video{'s' * (held != 1)}"
-        if {*learnt.held_out_videos} & {*learnt.trained_videos}:
-            where = "held-out stretches of the same video"
-        said += [f"{tuned}, on {where}.", *apart]
-        if untuned := [action for action in config.actions if action not in learnt.held_out_f1]:
-            said.append(f"Those had no {', '.join(untuned)}, which kept a default threshold.")
-        return " ".join(said + caveats(learnt))
-    how = f", keeping together those of one {config.group_by}" * bool(config.group_by)
-    how += f", stratified by {config.stratify_by}" * bool(config.stratify_by)
-    low, high = scores.mean_f1_interval
-    interval = f" (95% interval {low:.3f} to {high:.3f}, from resampling videos)" * (low == low)
-    said += [
-        f"The videos were divided into {config.folds} folds{how}, each network being trained "
-        f"without one of them. {tuned}, on out-of-fold predictions.",
-        "Labelled videos were classified only with networks and thresholds from the other folds, "
-        f"which gave a mean frame F1 of {scores.mean_f1:.3f}{interval}.",
-    ]
-    return " ".join(said + apart + caveats(learnt))
-
-# %% ../../nbs/09_behavior/08_origin.ipynb #69cd29f4
-def provenance_of(
-    run: Run, videos: Sequence[Searched] = (), importing: Mapping[str, Any] | None = None
-) -> Provenance:
-    "The provenance of the bouts that `run` finds in `videos`, which were read with `importing`."
-    if not run.config.actions:
-        raise DataError("A pretrained run finds no bouts. Give the run that `predict` used.")
-    learnt, unlearnt = run.learnt, run.unlearnt
-    counted = {row["video_id"] for row in learnt.counts}
-    return Provenance(
-        methods=_methods(run),
-        thresholds={
-            action: cut for action, cut in run.thresholds.items() if action not in unlearnt
-        },
-        unlearnt=unlearnt,
-        behaviors=[behavior for behavior in learnt.behaviors if behavior[2] not in unlearnt],
-        undirected=learnt.undirected,
-        counts=learnt.counts,
-        counted={k: identity for k, identity in learnt.identities.items() if k in counted},
-        known_animals=learnt.known_animals if counted else "",
-        importing=dict(learnt.import_settings if importing is None else importing),
-        videos=[*videos],
-    )
+def provenance_of(run: RunLike) -> Provenance:
+    "The provenance of the bouts that `run` finds."
+    return run_provenance(run)

@@ -18,7 +18,6 @@ import torch
 from tqdm import tqdm
 
 from .inference import behavior_evidence, check_skeleton, decode
-from .origin import provenance_of
 from .run import Run, load_run, recognise
 from .survey import UNKNOWN_LAB, Surveyed, in_roles, surveyed, together
 from .version_1 import checksums
@@ -40,6 +39,7 @@ from ..formats.options import KEPT_SETTINGS, ImportConfig
 from ..formats.pairing import Paths
 from ..lookup.features import PairWindows
 from ..lookup.lookup import FeaturesLookup
+from ..review.run_record import run_provenance
 
 # %% ../../nbs/09_behavior/11_predict.ipynb #cbd04eb6
 def _unordered(run: Run, video: Video) -> frozenset[str]:
@@ -187,7 +187,7 @@ def _table(search: _Search, videos: Dataset, progress: bool) -> pd.DataFrame:
         return bouts[BOUT_COLUMNS].reset_index(names="row_id")
     bouts = bouts.drop(columns=[name for name in NAME_COLUMNS if bouts[name].isna().all()])
     importing = search.reading.model_dump(mode="json", exclude_unset=True)
-    attach_provenance(bouts, provenance_of(run, searched, importing))
+    attach_provenance(bouts, run_provenance(run, searched, importing))
     return bouts
 
 # %% ../../nbs/09_behavior/11_predict.ipynb #7c4d414a

@@ -19,12 +19,13 @@ from .labels import Timeline, VideoLabels
 from .network import BehaviorNetwork
 from .pipeline import LabelledWindows
 from .preparation import data_identity, listing_errors, load_windows
-from .run import Run, TrainingRecord
+from .run import Run
 from .version_1 import resumed_data
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
 from ..data.bouts import UNKNOWN, Behavior
 from ..data.dataset import Dataset, open_split
+from ..review.run_record import TrainingRecord
 from ..training.distributed import on_rank_zero
 from ..training.loop import fit
 from ..training.pipeline import StepState, TrainPipeline, masked_mean

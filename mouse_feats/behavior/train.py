@@ -18,13 +18,12 @@ from .config import TrainConfig
 from .folds import Split, divide, known_animals
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
-from .origin import provenance_of
 from .pipeline import BehaviorPipeline, LabelledWindows
 from .predict import NAME_COLUMNS, predict
 from .preparation import data_identity, load_labelled
-from .run import Fold, Run, TrainingRecord, note_failures
+from .run import Run
 from .transfer import WarmStart
-from .tuning import Tally, Tuning
+from .tuning import Tally, fit_tuning
 from .validation import Validator
 from .version_1 import resumed_data
 from ..core.errors import DataWarning, listed
@@ -40,6 +39,12 @@ from mouse_feats.data.provenance import (
     write_provenance,
 )
 from ..lookup.features import PairWindows
+from mouse_feats.review.run_record import (
+    Fold,
+    TrainingRecord,
+    note_failures,
+    run_provenance,
+)
 from ..scoring.scores import score
 from ..training.distributed import on_rank_zero
 from ..training.loop import fit
@@ -105,7 +110,7 @@ def _learnt(
     tallies: Sequence[Tally],
 ) -> TrainingRecord:
     actions, hz, parts = config.actions, config.features_config.hz, config.features_config.bodyparts
-    tuning = Tuning.fit(pooled := Tally(tallies), actions, hz)
+    tuning = fit_tuning(pooled := Tally(tallies), actions, hz)
     untuned = [action for action in actions if not pooled.of(action)]
     for action in untuned if config.folds > 1 else ():
         tuning.pooled[action].unlearnt = "its bouts all lie in one fold, so its held-out F1 is 0"
@@ -119,7 +124,7 @@ def _learnt(
     folds = [
         Fold(
             videos=ids(held),
-            tuning=Tuning.fit(Tally([*tallies[:k], *tallies[k + 1 :]]), actions, hz),
+            tuning=fit_tuning(Tally([*tallies[:k], *tallies[k + 1 :]]), actions, hz),
         )
         for k, (_, held) in enumerate(splits if config.folds > 1 else [])
     ]
@@ -133,7 +138,7 @@ def _learnt(
     return TrainingRecord(
         tuning=tuning,
         folds=folds,
-        held_out_f1={} if folds else tuning.f1(pooled),
+        held_out_f1={} if folds else pooled.f1(tuning),
         behaviors=sorted({behavior for one in labels for behavior in one.bouts}),
         undirected=[action for action in actions if action not in directed],
         overlapping=find_overlaps(labels),
@@ -172,7 +177,7 @@ def _out_of_fold(run: Run, videos: Dataset, job: Job, progress: bool) -> None:
         learnt.counts = json.loads(counts.to_json(orient="records"))
         note_failures(learnt)
     nameless = [one.model_copy(update={"name": None}) for one in found.videos]
-    provenance = provenance_of(run, nameless, found.importing)
+    provenance = run_provenance(run, nameless, found.importing)
     provenance.bouts_sha256 = bouts_checksum(bouts)
     write_provenance(provenance, job.out / "out_of_fold.csv")
     write_bouts(bouts, job.out / "out_of_fold.csv")

@@ -21,12 +21,13 @@ from .inference import behavior_evidence, decode, sample_frames
 from .labels import VideoLabels, find_overlaps
 from .network import BehaviorNetwork
 from .survey import together
-from .tuning import Tally, Tuning
+from .tuning import Tally, fit_tuning
 from ..core.devices import get_rank, get_world_size
 from ..data.bouts import BOUT_COLUMNS, Behavior, frame_states
 from ..data.spans import common_spans
 from ..data.video import Video
 from ..lookup.features import PairWindows
+from ..review.run_record import Tuning
 from ..training.board import log_settings
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 def _curve(tuning: Tuning, tally: Tally, action: str) -> NDArray[np.float64]:
     "True and false positives, true and false negatives, precision and recall, at 0, 0.02 ... 1."
     cuts = [*np.arange(50) / 50, np.inf]
-    false, true = np.transpose([tuning.passing(tally, action, cut) for cut in cuts])
+    false, true = np.transpose([tally.passing(tuning, action, cut) for cut in cuts])
     precision, recall = true / np.maximum(true + false, 1), true / true[0]
     return np.stack([true, false, false[0] - false, true[0] - true, precision, recall])
 
@@ -128,8 +129,8 @@ class Validator:
             tallies = [self.tally] * get_world_size()
             dist.all_gather_object(tallies, self.tally)
             self.tally = Tally(tallies)
-        tuning = Tuning.fit(self.tally, self.config.actions, self.network.hz)
-        f1 = tuning.f1(self.tally)
+        tuning = fit_tuning(self.tally, self.config.actions, self.network.hz)
+        f1 = self.tally.f1(tuning)
         scores = {"f1": float(np.mean([*f1.values()]))} if f1 else {}
         scores |= {f"f1/{action}": value for action, value in f1.items()}
         if writer is None:
