@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.clock import Clock
 from mouse_feats.data.dataset import load_dataset
-from mouse_feats.formats.label_bouts import Cast, looked_for, score_video, union_of
+from mouse_feats.formats.label_bouts import looked_for, score_video, union_of
+from mouse_feats.formats.naming import Cast
 from mouse_feats.formats.observations import join_observations
 from mouse_feats.formats.options import ImportConfig
 from mouse_feats.formats.reading import read_observations

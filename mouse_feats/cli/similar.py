@@ -49,7 +49,7 @@ def _search(args: Namespace) -> None:
         print(hits.drop(columns=hidden, errors="ignore").to_string(index=False, na_rep=""))
     print(f"Wrote {len(hits)} hit{'s' * (len(hits) != 1)} to {args.out}.")
 
-
+# %% ../../nbs/14_cli/09_similar.ipynb #528364a7
 def add_commands(commands: Commands) -> None:
     parts = add_family(commands, "similar", "Find more moments like one, with no labels.")
     videos = "a dataset; or video files, HDF5 files of features (with --fps), or their folders"

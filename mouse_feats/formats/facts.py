@@ -127,7 +127,7 @@ def trial_frames(row: Mapping[str, Any], clock: Clock, frames: int, name: str) -
     first, last = clock.frames([max(start, 0), min(max(stop, 0), length)]).tolist()
     return first, last
 
-
+# %% ../../nbs/05_formats/24_facts.ipynb #ebf49db5
 def scored_cells(covered: Sequence[Span], bouts: Iterable[Span], trial: Span, frames: int) -> Row:
     "What is scored of the frames that the labels have `covered`, as the dataset's cells."
     edges = [edge for span in (trial, *bouts) for edge in span]

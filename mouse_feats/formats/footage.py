@@ -52,7 +52,7 @@ def _agrees(rate: float, clock: Clock) -> bool:
         steps += [own.mean(), *np.quantile(own, [0.1, 0.9])]
     return 0.995 * min(steps) <= 1 / rate <= 1.005 * max(steps)
 
-
+# %% ../../nbs/05_formats/23_footage.ipynb #e25fc3e9
 def choose_clock(
     rates: Mapping[str, float | None], stamped: Clock | None, pose: Path, notes: list[str]
 ) -> Clock:

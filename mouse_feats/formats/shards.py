@@ -93,7 +93,7 @@ def _labels(
                 labels[:, t, a, k] = labels[:, a, t, k]
         yield from labels
 
-
+# %% ../../nbs/05_formats/30_shards.ipynb #585a0172
 def _samples(video: Video, layout: ShardLayout, every: int, fit: bool) -> Iterator[dict[str, Any]]:
     tracks = film_tracks(video)
     source = np.array(open_film(video, tracks, "leave the video out").size)
@@ -125,7 +125,7 @@ def _samples(video: Video, layout: ShardLayout, every: int, fit: bool) -> Iterat
                 "json": {**facts, "frame": frame},
             }
 
-
+# %% ../../nbs/05_formats/30_shards.ipynb #2cd78ff0
 def shard_dataset(
     videos: Dataset | PathLike,
     out: PathLike,

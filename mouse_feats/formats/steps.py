@@ -62,7 +62,7 @@ def new_row(entry: Entry, kept: Row) -> Row:
         row |= scored_cells(entry.scoring.scored, bouts, trial, entry.frames)
     return {column: cell for column, cell in row.items() if cell is not None}
 
-
+# %% ../../nbs/05_formats/26_steps.ipynb #37953bc8
 def _update(video: Video, stored: Row, told: Row, entry: Entry | None = None) -> Step:
     changes = changed_cells(video, stored, told, video.name or f"video {video.video_id}")
     changed = Video.from_row({**video.row, **changes}, video.root, video.split)
@@ -94,7 +94,7 @@ def _track_order(video: Video, name: str) -> list[int | None]:
             "Give the facts together with that file, as in its first import."
         ) from None
 
-
+# %% ../../nbs/05_formats/26_steps.ipynb #810ce4b2
 def step_for_facts(video: Video, stored: Row, facts: Row) -> Step:
     "The step that gives a stored `video`, whose cells are `stored`, its row of the `facts`."
     name = video.name or f"video {video.video_id}"

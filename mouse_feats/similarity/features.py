@@ -46,7 +46,7 @@ class LinearEncoder(Encoder):
         regions: Tensor = self.map(x * kept)
         return regions
 
-
+# %% ../../nbs/10_similarity/04_features.ipynb #97f07c54
 class FeatureSource(Source):
     "The arrays in the HDF5 files at `paths`, which have `fps` rows a second."
 

@@ -50,7 +50,7 @@ class FrameEncoder(Encoder):
     def draw(self, views: Tensor) -> Tensor:
         return views
 
-
+# %% ../../nbs/10_similarity/03_frames.ipynb #bbd4d69a
 def augment_frames(view: Tensor, mirror: bool) -> Tensor:
     "A crop of 70 to 100% of each side, at two thirds of the size of `view`, in other lighting."
     side, (scale, aspect, gain, lift) = view.shape[1], torch.rand(4).tolist()
@@ -60,7 +60,7 @@ def augment_frames(view: Tensor, mirror: bool) -> Tensor:
     view = (view * (0.7 + 0.8 * gain) + 30 * (lift - 0.3)).clamp_(0, 255).to(torch.uint8)
     return torch.flip(view, [2]) if mirror else view
 
-
+# %% ../../nbs/10_similarity/03_frames.ipynb #b1083900
 class VideoSource(Source):
     "Video files, or those that the `video_path` column of a dataset names."
 

@@ -41,7 +41,7 @@ class Stream:
     target: int
     read: Callable[[int, int], Tensor]
 
-
+# %% ../../nbs/10_similarity/01_sources.ipynb #71184535
 class Encoder(nn.Module, ABC):
     """From samples [B, T, ...] to region features [B, T / stride, R, dim].
 
@@ -62,7 +62,7 @@ class Encoder(nn.Module, ABC):
         "Pictures [B, T, H, W, 3] of `views`, if they can be drawn."
         return None
 
-
+# %% ../../nbs/10_similarity/01_sources.ipynb #a8bd14e1
 class Source(ABC):
     "Recordings of one `kind`."
 

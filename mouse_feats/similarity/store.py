@@ -42,7 +42,7 @@ class Header(Config):
     context: float
     roles: bool
 
-
+# %% ../../nbs/10_similarity/05_store.ipynb #44ea238d
 def pooled_keys(features: Tensor, header: Header) -> Tensor:
     "The keys [blocks, 3, D] of one stream's `features`."
     total = F.pad(features.sum(1).double().cumsum(0), (0, 0, 1, 0))
@@ -53,7 +53,7 @@ def pooled_keys(features: Tensor, header: Header) -> Tensor:
         keys.append(F.normalize(total[last] - total[first], dim=1).float())
     return torch.stack(keys, 1)
 
-
+# %% ../../nbs/10_similarity/05_store.ipynb #6bc8b523
 def is_index(path: Path) -> bool:
     "Whether the file at `path` says that it is an index, or a part of one."
     try:
@@ -128,7 +128,7 @@ class IndexFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-
+# %% ../../nbs/10_similarity/05_store.ipynb #d05f7fed
 def write_index(
     path: PathLike,
     header: Header,
