@@ -16,17 +16,7 @@ import warnings
 from collections.abc import Sequence
 
 import mouse_feats
-from mouse_feats.cli import (
-    behavior,
-    bench,
-    check,
-    formats,
-    importing,
-    review,
-    scoring,
-    seek,
-    similar,
-)
+from . import behavior, bench, data, review, scoring, seek, similar
 from ..core.errors import DataError, DataWarning
 
 # %% ../../nbs/14_cli/00_main.ipynb #bd9888bd
@@ -41,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=mouse_feats.__version__)
     parser.set_defaults(handler=None, parser=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
-    for group in (behavior, scoring, importing, check, review, similar, seek, formats, bench):
+    for group in (behavior, data, scoring, review, similar, seek, bench):
         group.add_commands(commands)
     return parser
 
