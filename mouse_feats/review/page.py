@@ -12,6 +12,7 @@ import io
 import itertools
 import warnings
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
@@ -24,9 +25,7 @@ from ..data.bouts import Behavior
 from ..data.clock import Clock
 from ..data.spans import Span, without
 from .ethogram import COLORS
-from .script import SCRIPT
 from .study import Study, Trial
-from .template import STYLE, TEMPLATE
 
 # %% ../../nbs/08_review/11_page.ipynb #bcdd33ca
 REPORT_VERSION = 1
@@ -139,6 +138,19 @@ def _ethogram(study: Study, trial: Trial, names: dict[str, int]) -> dict[str, An
         "rows": rows,
     }
 
+# %% ../../nbs/08_review/11_page.ipynb #1c2a8301
+def _asset(name: str) -> str:
+    return (files("mouse_feats.review") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _fill_template(**values: Any) -> str:
+    jinja = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    script, style = _asset("page.js"), _asset("page.css")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    template = jinja.from_string(_asset("page.html.jinja"))
+    return template.render(values, script=script, style=style, digest=digest)
+
 # %% ../../nbs/08_review/11_page.ipynb #138ea0c1
 def render_page(
     study: Study, sections: Sequence[Section], clips: pd.DataFrame, folder: str, **heading: Any
@@ -170,8 +182,4 @@ def render_page(
             tables.append(shown)
         plots = [_picture(*plot) for plot in section.plots]
         parts.append({**section._asdict(), "plots": plots, "tables": tables})
-    jinja = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
-    ours = {"style": STYLE, "script": SCRIPT, "digest": digest, "version": REPORT_VERSION}
-    return jinja.from_string(TEMPLATE).render(sections=parts, data=data, **ours, **heading)
+    return _fill_template(sections=parts, data=data, version=REPORT_VERSION, **heading)
