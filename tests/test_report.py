@@ -2,10 +2,10 @@
 
 import base64
 import csv
+import hashlib
 import json
 import re
-import subprocess
-import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from mouse_feats.cli import main
 from mouse_feats.core.errors import DataError, DataWarning
@@ -31,6 +32,7 @@ from mouse_feats.review.plots import plot_time_course
 from mouse_feats.review.report import report
 from mouse_feats.review.study import load_study
 
+OLD = Path(__file__).parent / "released/0.1.0"
 pytestmark = pytest.mark.filterwarnings("ignore::mouse_feats.core.errors.DataWarning")
 ATTACK, BACK, HUDDLE = "mouse1,mouse2,attack", "mouse2,mouse1,attack", "mouse1,mouse2,huddle"
 
@@ -351,14 +353,15 @@ def test_a_genotype_shows_unchanged(tmp_path):
     assert "<td>-/-</td>" in made.page.read_text("utf-8")
 
 
-def test_a_report_imports_no_torch():
-    code = "import sys, mouse_feats.review.report; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_only_the_pages_own_script_may_run(tmp_path):
+    made = report(OLD / "data", OLD / "bouts.csv", tmp_path / "r.html")
+    page = made.page.read_bytes()
+    (script,) = re.findall(rb"<script>(.*?)</script>", page, re.DOTALL)
+    assert b"script-src 'sha256-%s'" % base64.b64encode(hashlib.sha256(script).digest()) in page
 
 
 @pytest.mark.parametrize("shared", [0, 6])
 def test_intervals_are_scipys(shared):
-    stats = pytest.importorskip("scipy.stats")
     a, b = np.random.default_rng(0).normal([[1], [0]], [[3], [1]], (2, 6))
     effect = effect_size(pd.Series(a), pd.Series(b, np.arange(6) + 6 - shared))
     test = stats.ttest_rel(a, b) if shared else stats.ttest_ind(a, b, equal_var=False)

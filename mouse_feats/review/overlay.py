@@ -8,7 +8,7 @@ __all__ = ['Scene']
 # %% ../../nbs/08_review/00_overlay.ipynb #ad483ec2
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,15 @@ def _plain_view(video: Video, tracks: Tracks) -> tuple[NDArray[Any], NDArray[Any
     low, high = np.quantile(points, [0.001, 0.999], axis=0)
     margin = 0.08 * (high - low).max() or 1.0
     return low - margin, high - low + 2 * margin
+
+
+def _arena(width: int, height: int) -> Image.Image:
+    arena = Image.new("RGB", (width, height), "#33363B")
+    pen = ImageDraw.Draw(arena)
+    for k in range(0, max(width, height), 80):  # a grid, to see movement against
+        pen.line((k, 0, k, height), "#3F4349")
+        pen.line((0, k, width, k), "#3F4349")
+    return arena
 
 # %% ../../nbs/08_review/00_overlay.ipynb #e4f171b5
 _BAR, _NARROWEST, _WIDEST = 76, 640, 960  # pixels
@@ -80,7 +89,7 @@ def _caption(
     pen.text((12, 51), " · ".join(facts), OTHER_COLOR, _font(13), "ls")
     return bar
 
-
+# %% ../../nbs/08_review/00_overlay.ipynb #dac7ee0e
 def _tag_places(xy: NDArray[Any], fps: float) -> tuple[NDArray[Any], NDArray[Any]]:
     """For one or two animals' `xy` [frames, animals, parts, 2]: a steady point beside each, and
     the way from the animal to it. That is away from the other, so that a tag hides neither."""
@@ -93,6 +102,64 @@ def _tag_places(xy: NDArray[Any], fps: float) -> tuple[NDArray[Any], NDArray[Any
     away = np.nan_to_num(centre - centre[:, ::-1]) - np.array([0, 1e-3])
     away /= np.maximum(np.linalg.norm(away, axis=-1, keepdims=True), 1e-9)
     return centre + away * (reach + 6), away
+
+# %% ../../nbs/08_review/00_overlay.ipynb #f82f79af
+def _with_animals(
+    pictures: Iterable[Image.Image],
+    xy: NDArray[Any],
+    edges: Sequence[tuple[int, int]],
+    cast: Mapping[int, str],
+    fps: float,
+) -> Iterator[Image.Image]:
+    "`pictures` with `xy` [frames, animals, parts, 2] drawn in. `cast` has names by index in `xy`."
+    slots, colors = [*cast], (AGENT_COLOR, TARGET_COLOR)
+    tags = [_tag(name, "black", colors[k]) for k, name in enumerate(cast.values())]
+    if cast:
+        places, away = _tag_places(xy[:, slots], fps)
+    for t, picture in enumerate(pictures):
+        for other in np.delete(xy[t], slots, axis=0):
+            draw_skeleton(picture, other, edges, OTHER_COLOR, width=1)
+        for k, tag in enumerate(tags):
+            if np.isfinite(places[t, k]).all():
+                corner = places[t, k] + (away[t, k] - 1) * np.array(tag.size) / 2
+                x, y = corner.clip(0, np.subtract(picture.size, tag.size))
+                # A pointer, as the tag may lie over a bystander.
+                middle, points = (x + tag.width / 2, y + tag.height / 2), xy[t, slots[k]]
+                gaps = np.nan_to_num(np.linalg.norm(points - middle, axis=1), nan=np.inf)
+                if gaps.min() < _WIDEST:
+                    ImageDraw.Draw(picture).line((*middle, *points[gaps.argmin()]), colors[k])
+                picture.paste(tag, (round(x), round(y)))
+        for k in reversed(range(len(cast))):
+            draw_skeleton(picture, xy[t, slots[k]], edges, colors[k])
+        yield picture
+
+# %% ../../nbs/08_review/00_overlay.ipynb #fa9c736a
+def _with_caption(
+    pictures: Iterable[Image.Image], page: Image.Image, bout: range, shown: range, clock: Clock
+) -> Iterator[NDArray[np.uint8]]:
+    "The `pictures` of the frames `shown`, each on a copy of `page`, which holds the caption."
+    width = page.width
+
+    def along(frame: float) -> float:
+        return 12 + (width - 24) * (frame - shown.start) / len(shown)
+
+    pen = ImageDraw.Draw(page)
+    pen.rectangle((12, 62, width - 12, 67), _DIM)
+    pen.rectangle((along(bout.start), 61, along(bout.stop), 68), _ACTIVE)
+    states = ("before", _DIM), ("IN BOUT", _ACTIVE), ("after", _DIM)
+    badges = [_tag(text, "white", paper, 16, 6) for text, paper in states]
+    for frame, picture in zip(shown, pictures, strict=True):
+        image, badge = page.copy(), badges[(frame >= bout.start) + (frame >= bout.stop)]
+        image.paste(picture, ((width - picture.width) // 2, _BAR))
+        image.paste(badge, (width - 12 - badge.width, 7))
+        pen, now = ImageDraw.Draw(image), along(frame + 0.5)
+        minutes, tenths = divmod(round(10 * float(clock.seconds(frame))), 600)
+        when = f"{minutes}:{tenths / 10:04.1f} · frame {frame}"
+        pen.text((width - 12, 51), when, OTHER_COLOR, _font(13), "rs")
+        pen.rectangle((now - 1, 57, now + 1, 72), "white")
+        if frame in bout:
+            pen.rectangle((0, _BAR, width - 1, image.height - 1), outline=_ACTIVE, width=4)
+        yield np.asarray(image)
 
 # %% ../../nbs/08_review/00_overlay.ipynb #c7a8c0d2
 class Scene:
@@ -131,46 +198,12 @@ class Scene:
         if self._film is not None:
             with VideoReader(self._film.path, resize=self._size[::-1]) as film:
                 yield from map(Image.fromarray, film.frames(shown))
-            return
-        arena, (width, height) = Image.new("RGB", self._size, "#33363B"), self._size
-        pen = ImageDraw.Draw(arena)
-        for k in range(0, max(self._size), 80):  # a grid, to see movement against
-            pen.line((k, 0, k, height), "#3F4349")
-            pen.line((0, k, width, k), "#3F4349")
-        yield from (arena.copy() for _ in shown)
+        else:
+            yield from map(Image.Image.copy, [_arena(*self._size)] * len(shown))
 
     def _name(self, mouse: int) -> str:
         name = f"mouse{mouse}" if self._video is None else animal_name(self._video, mouse)
         return short_text(name, 16)
-
-    def _animals(self, cast: list[int], directed: bool, shown: range) -> Iterator[Image.Image]:
-        if (tracks := self.tracks) is None:
-            yield from self._pictures(shown)
-            return
-        xy = np.full((len(shown), *tracks.xy.shape[1:]), np.nan)  # a film may outlast its tracks
-        tracked, edges = tracks.xy[shown.start : shown.stop], skeleton_edges(tracks)
-        xy[: len(tracked)] = (tracked - self._corner) * self._scale
-        slots, colors = [tracks.mice.index(m) for m in cast], (AGENT_COLOR, TARGET_COLOR)
-        roles = ("agent: ", "target: ") if directed else ("", "")
-        tags = [_tag(roles[k] + self._name(m), "black", colors[k]) for k, m in enumerate(cast)]
-        if cast:
-            places, away = _tag_places(xy[:, slots], self.clock.fps)
-        for t, picture in enumerate(self._pictures(shown)):
-            for other in np.delete(xy[t], slots, axis=0):
-                draw_skeleton(picture, other, edges, OTHER_COLOR, width=1)
-            for k, tag in enumerate(tags):
-                if np.isfinite(places[t, k]).all():
-                    corner = places[t, k] + (away[t, k] - 1) * np.array(tag.size) / 2
-                    x, y = corner.clip(0, np.subtract(self._size, tag.size))
-                    # A pointer, as the tag may lie over a bystander.
-                    middle, points = (x + tag.width / 2, y + tag.height / 2), xy[t, slots[k]]
-                    gaps = np.nan_to_num(np.linalg.norm(points - middle, axis=1), nan=np.inf)
-                    if gaps.min() < _WIDEST:
-                        ImageDraw.Draw(picture).line((*middle, *points[gaps.argmin()]), colors[k])
-                    picture.paste(tag, (round(x), round(y)))
-            for k in reversed(range(len(cast))):
-                draw_skeleton(picture, xy[t, slots[k]], edges, colors[k])
-            yield picture
 
     def frames(
         self, behavior: Behavior | str, bout: range, shown: range, confidence: float = math.nan
@@ -183,27 +216,15 @@ class Scene:
         cast = [] if isinstance(behavior, str) else list(dict.fromkeys(behavior[:2]))
         directed = len(cast) == 2 and (self._video is None or action not in self._video.undirected)
         facts = self._facts + ([] if math.isnan(confidence) else [f"confidence {confidence:.2f}"])
-        width = max(self._size[0], _NARROWEST)
+        width, names = max(self._size[0], _NARROWEST), [*map(self._name, cast)]
         page = Image.new("RGB", (width, _BAR + self._size[1]), _DARK)
-        page.paste(_caption(action, [*map(self._name, cast)], directed, facts, width))
-
-        def along(frame: float) -> float:
-            return 12 + (width - 24) * (frame - shown.start) / len(shown)
-
-        pen = ImageDraw.Draw(page)
-        pen.rectangle((12, 62, width - 12, 67), _DIM)
-        pen.rectangle((along(bout.start), 61, along(bout.stop), 68), _ACTIVE)
-        states = ("before", _DIM), ("IN BOUT", _ACTIVE), ("after", _DIM)
-        badges = [_tag(text, "white", paper, 16, 6) for text, paper in states]
-        for frame, picture in zip(shown, self._animals(cast, directed, shown), strict=True):
-            image, badge = page.copy(), badges[(frame >= bout.start) + (frame >= bout.stop)]
-            image.paste(picture, ((width - picture.width) // 2, _BAR))
-            image.paste(badge, (width - 12 - badge.width, 7))
-            pen, now = ImageDraw.Draw(image), along(frame + 0.5)
-            minutes, tenths = divmod(round(10 * float(self.clock.seconds(frame))), 600)
-            clock = f"{minutes}:{tenths / 10:04.1f} · frame {frame}"
-            pen.text((width - 12, 51), clock, OTHER_COLOR, _font(13), "rs")
-            pen.rectangle((now - 1, 57, now + 1, 72), "white")
-            if frame in bout:
-                pen.rectangle((0, _BAR, width - 1, image.height - 1), outline=_ACTIVE, width=4)
-            yield np.asarray(image)
+        page.paste(_caption(action, names, directed, facts, width))
+        pictures = self._pictures(shown)
+        if (tracks := self.tracks) is not None:
+            xy = np.full((len(shown), *tracks.xy.shape[1:]), np.nan)  # a film may outlast them
+            tracked = tracks.xy[shown.start : shown.stop]
+            xy[: len(tracked)] = (tracked - self._corner) * self._scale
+            roles = ("agent: ", "target: ") if directed else ("", "")
+            tags = {tracks.mice.index(m): roles[k] + names[k] for k, m in enumerate(cast)}
+            pictures = _with_animals(pictures, xy, skeleton_edges(tracks), tags, self.clock.fps)
+        yield from _with_caption(pictures, page, bout, shown, self.clock)

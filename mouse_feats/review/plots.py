@@ -61,7 +61,7 @@ def _legend(ax: Axes, names: Iterable[object], grow: bool, styles: Sequence[int]
     for text, label in zip(legend.get_texts(), labels, strict=True):  # it would drop `_name`
         text.set(text=label, **PLAIN_TEXT)
 
-
+# %% ../../nbs/08_review/07_plots.ipynb #d9dedb71
 def _rows(ax: Axes | None, actions: Sequence[str], lanes: int, label: str) -> Axes:
     "Axes with a row for each action, wide enough for `lanes` marks."
     count = max(len(actions), 1)
@@ -84,7 +84,7 @@ def _label(table: pd.DataFrame, measure: str) -> str:
         raise DataError(f"This table has no measure '{measure}'. {suggest(measure, known)}")
     return _LABELS[measure]
 
-# %% ../../nbs/08_review/07_plots.ipynb #d9dedb71
+# %% ../../nbs/08_review/07_plots.ipynb #af40b449
 def plot_animals(
     table: pd.DataFrame, measure: str = "percent_time", ax: Axes | None = None
 ) -> Figure:
@@ -93,22 +93,19 @@ def plot_animals(
     groups = list(table.groupby("group")) if "group" in table else [("", table)]
     ax, rng = _rows(ax, actions, len(groups), _label(table, measure)), np.random.default_rng(0)
     many, lanes = len(table) > 150 * len(actions), len(groups)
+    dots: dict[str, Any] = {"s": 5, "alpha": 0.25} if many else {"s": 16, "alpha": 0.55}
+    dots |= {"linewidths": 0, "rasterized": len(table) > 600}
     for k, (_, part) in enumerate(groups):
         rows = part["action"].map(actions.index).to_numpy(float) + _lane(k, lanes)
-        dots: dict[str, Any] = {
-            "s": 5 if many else 16,
-            "alpha": 0.25 if many else 0.55,
-            "linewidths": 0,
-        }
         jitter = rng.uniform(-0.2, 0.2, len(part)) / lanes
-        ax.scatter(part[measure], rows + jitter, rasterized=len(table) > 600, **dots, **_style(k))
+        ax.scatter(part[measure], rows + jitter, **dots, **_style(k))
         means = part[measure].groupby(rows).mean()
         ax.vlines(means, means.index - 0.33 / lanes, means.index + 0.33 / lanes, "#222222", lw=1.5)
     if "group" in table:
         _legend(ax, [name for name, _ in groups], grow)
     return figure_of(ax)
 
-
+# %% ../../nbs/08_review/07_plots.ipynb #00116edf
 def _intervals(
     ax: Axes | None, table: pd.DataFrame, by: str, value: str, label: str, reference: str = ""
 ) -> Axes:
@@ -133,9 +130,8 @@ def plot_effects(
         raise DataError(f"Groups are not compared on '{measure}'. {suggest(measure, MEASURES)}")
     own = effects[effects["measure"] == measure]
     reference = min(own["reference"], default="")
-    label = (
-        f"Hedges' g against {short_text(reference, 14)}: {MEASURES[measure].split(' (')[0].lower()}"
-    )
+    what = MEASURES[measure].split(" (")[0].lower()
+    label = f"Hedges' g against {short_text(reference, 14)}: {what}"
     ax = _intervals(ax, own, "group", "hedges_g", label, reference)
     ax.axvline(0, color="#777777", linewidth=0.8, zorder=1)
     return figure_of(ax)
@@ -148,13 +144,17 @@ def plot_scores(table: pd.DataFrame, ax: Axes | None = None) -> Figure:
     return figure_of(ax)
 
 # %% ../../nbs/08_review/07_plots.ipynb #f93c2cd6
+def _rows_of(table: pd.DataFrame, action: str) -> pd.DataFrame:
+    if action not in (known := sorted(table["action"].unique())):
+        raise DataError(f"This table has no action '{action}'. {suggest(action, known)}")
+    return table[table["action"] == action]
+
+
 def plot_time_course(bins: pd.DataFrame, action: str, ax: Axes | None = None) -> Figure:
     """The share of each bin spent on `action`, from an `animal_table` with bins: the mean over
     animals and a band of one standard error, for each group if `with_groups` added them.
     A bin of which under a quarter was watched is left out, and leaves a gap in the line."""
-    if action not in (known := sorted(bins["action"].unique())):
-        raise DataError(f"This table has no action '{action}'. {suggest(action, known)}")
-    grow, ax, own = ax is None, _axes(ax, 3.4, 2.3), bins[bins["action"] == action]
+    own, grow, ax = _rows_of(bins, action), ax is None, _axes(ax, 3.4, 2.3)
     own = own[own["observed_s"] >= own["observed_s"].max() / 4]
     names = sorted(bins["group"].dropna().unique()) if "group" in bins else [None]
     for k, name in enumerate(names):
@@ -176,7 +176,7 @@ def plot_time_course(bins: pd.DataFrame, action: str, ax: Axes | None = None) ->
         _legend(ax, names, grow)
     return figure_of(ax)
 
-
+# %% ../../nbs/08_review/07_plots.ipynb #40b73549
 def _grid(ax: Axes, shades: pd.DataFrame, numbers: pd.DataFrame, most: float) -> None:
     "A matrix with its `numbers` written in; NaN is left blank."
     shade = shades.to_numpy(float) / (most or 1)
@@ -198,9 +198,7 @@ def _grid(ax: Axes, shades: pd.DataFrame, numbers: pd.DataFrame, most: float) ->
 def plot_pairs(pairs: pd.DataFrame, action: str, ax: Axes | None = None) -> Figure:
     """The mean percentage of watched time that each agent spent on `action` with each target, from
     a `pair_table`. Animals go by their names, or by their slots if there are over eight names."""
-    if action not in (known := sorted(pairs["action"].unique())):
-        raise DataError(f"This table has no action '{action}'. {suggest(action, known)}")
-    own = pairs[pairs["action"] == action]
+    own = _rows_of(pairs, action)
     kind = "name" if len({*own["agent_name"], *own["target_name"]}) <= 8 else "id"
     sides = [f"agent_{kind}", f"target_{kind}"]
     back = own[~own["directed"]].rename(columns=dict(zip(sides, sides[::-1], strict=True)))
@@ -214,16 +212,14 @@ def plot_pairs(pairs: pd.DataFrame, action: str, ax: Axes | None = None) -> Figu
     ax.set_ylabel("Agent" if directed else "Partner", **_TEXT)
     return figure_of(ax)
 
-
+# %% ../../nbs/08_review/07_plots.ipynb #90b2c236
 def plot_confusions(confusions: pd.DataFrame, ax: Axes | None = None) -> Figure:
     "A `confusion_table` as a matrix of seconds, shaded by their share of each row."
     actions = sorted({*confusions["labelled"], *confusions["predicted"]} - {NOTHING, WRONG_ANIMAL})
-    order: dict[str, Any] = {
-        "index": [*actions, NOTHING],
-        "columns": [*actions, WRONG_ANIMAL, NOTHING],
-    }
     shares, seconds = (
-        confusions.pivot(index="labelled", columns="predicted", values=name).reindex(**order)
+        confusions.pivot(index="labelled", columns="predicted", values=name).reindex(
+            index=[*actions, NOTHING], columns=[*actions, WRONG_ANIMAL, NOTHING]
+        )
         for name in ("share", "seconds")
     )
     ax = _axes(ax, max(5.2, 2 + 0.22 * len(actions)), 1.8 + 0.24 * len(actions))
