@@ -15,6 +15,7 @@ import mouse_feats as mf
 from mouse_feats.behavior.folds import hold_out
 from mouse_feats.behavior.inference import decode
 from mouse_feats.behavior.labels import Timeline, VideoLabels, read_labels
+from mouse_feats.behavior.network import BehaviorNetwork
 from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
 from mouse_feats.data.bouts import UNKNOWN, Behavior
 from mouse_feats.data.simulate import simulate_recording
@@ -66,6 +67,39 @@ def test_chaser_and_chased_are_told_apart(study):
     assert mf.score(study, swapped).mean_f1 < 0.05
 
 
+class PerSample(BehaviorNetwork):
+    """A second architecture, which shares no layer's name, stride or reach with the first."""
+
+    def __init__(self, config, vocabularies):
+        super().__init__(config, stride=1, context=0)
+        self.first = torch.nn.Linear(self.n_features, config.model.width)
+        self.last = torch.nn.Linear(config.model.width, self.n_outputs)
+
+    def encode(self, x, batch):
+        return [self.first(x).relu()]
+
+    def heads(self):
+        return [self.last]
+
+    def copy_member(self, k, source, j, copy_rows):
+        copy_rows("features", self.first.weight.zero_().T, source.first.weight.T)
+        self.first.bias.copy_(source.first.bias)
+
+
+def test_another_architecture_needs_only_to_be_named_in_the_config(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(mf.TrainConfig, "new_network", lambda *given: PerSample(*given))
+    mf.pretrain(study, tmp_path / "pre", steps=3, **SMALL)
+    mf.train(study, tmp_path / "run", init=tmp_path / "pre", steps=100, **SMALL)
+    assert {*torch.load(tmp_path / "run/weights.pt")} == {
+        f"0.{name}" for name in "mean std first.weight first.bias last.weight last.bias".split()
+    }
+    assert mf.score(study, mf.predict(tmp_path / "run", study, progress=False)).mean_f1 > 0.6
+    similar = mf.train_similar(
+        study, tmp_path / "similar", init=tmp_path / "pre", steps=1, batch_size=4, progress=False
+    )
+    assert isinstance(similar.encoder.network, PerSample)
+
+
 def test_a_run_names_the_code_that_ran_whatever_is_installed(study, tmp_path, monkeypatch):
     monkeypatch.setattr(mf, "__version__", "7.7.7")
     mf.train(study, tmp_path, steps=1, **SMALL)
@@ -78,7 +112,7 @@ def test_what_nobody_looked_for_gives_no_gradient(study, tmp_path):
     config = mf.TrainConfig.resolve(run.config, actions=["chase", "rear"])
     timeline = Timeline(read_labels(videos), config.actions)
     batch = LabelledWindows(windows_of(videos, config), timeline, config)[0]
-    pipeline = BehaviorPipeline(type(run.networks[0])(config, run.vocabularies))
+    pipeline = BehaviorPipeline(config.new_network(run.vocabularies))
     outputs, losses = pipeline(batch)
     outputs["logits"].retain_grad()
     pipeline.process_entire_batch(batch, outputs, losses, StepState())["loss"].backward()

@@ -18,7 +18,6 @@ import mouse_feats as mf
 from mouse_feats.behavior.folds import cross_folds, group_videos
 from mouse_feats.behavior.inference import _pair_probabilities
 from mouse_feats.behavior.labels import VideoLabels
-from mouse_feats.behavior.network import BehaviorNetwork
 from mouse_feats.behavior.tuning import Tally, evidence, fit_tuning
 from mouse_feats.cli import main
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
@@ -227,7 +226,7 @@ def test_long_gaps_leave_no_seams(tmp_path):
     videos = mf.write_dataset(tmp_path, [one])
     config = mf.TrainConfig(actions=["a"], model={"depth": 1}, features_config={"bodyparts": PARTS})
     windows = windows_of(videos, config)
-    query = [BehaviorNetwork(config, windows.lookup.vocabularies).eval()], config, windows
+    query = [config.new_network(windows.lookup.vocabularies).eval()], config, windows
     short, long = (_pair_probabilities(*query, videos[0], (1, 2), piece) for piece in (20, 2048))
     np.testing.assert_allclose(short, long, atol=1e-4)
 

@@ -207,6 +207,6 @@ def test_values_swapped_between_videos_count_as_other_data(tmp_path, column):
         videos = mf.load_dataset(tmp_path / "data", "train")
         config = TrainConfig(model={"columns": ["arena_type", "agent_strain"]})
         loaded = load_labelled(videos, config, torch.device("cpu"), None, False)
-        found.append(data_identity(*loaded))
+        found.append(data_identity(loaded))
     changed = {name for name in found[0] if found[0][name] != found[1][name]}
     assert changed == {f"the row of video {video}" for video in table["video_id"][:2]}

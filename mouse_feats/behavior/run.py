@@ -104,7 +104,7 @@ def load_run(folder: PathLike) -> Run:
     with reading_run(folder, "run", RUN_VERSION, "train") as (content, tensors):
         config = TrainConfig(**content["config"])
         vocabularies = Vocabularies.from_dict(content["vocabularies"])
-        networks = [BehaviorNetwork(config, vocabularies).eval() for _ in range(config.folds)]
+        networks = [config.new_network(vocabularies).eval() for _ in range(config.folds)]
         torch.nn.ModuleList(networks).load_state_dict(tensors)
         learnt = RunRecord.parse(content).learnt
     return Run(config, vocabularies, networks, learnt)

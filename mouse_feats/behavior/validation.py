@@ -20,7 +20,7 @@ from .config import TrainConfig
 from .inference import behavior_evidence, decode, sample_frames
 from .labels import VideoLabels, find_overlaps
 from .network import BehaviorNetwork
-from .survey import together
+from .preparation import together
 from .tuning import Tally, fit_tuning
 from ..core.devices import get_rank, get_world_size
 from ..data.bouts import BOUT_COLUMNS, Behavior, frame_states
@@ -41,6 +41,12 @@ def _curve(tuning: Tuning, tally: Tally, action: str) -> NDArray[np.float64]:
     precision, recall = true / np.maximum(true + false, 1), true / true[0]
     return np.stack([true, false, false[0] - false, true[0] - true, precision, recall])
 
+
+def _log_curve(writer: "SummaryWriter", action: str, curve: NDArray[np.float64], step: int) -> None:
+    tp, fp, tn, fn, precision, recall = curve
+    tag = f"precision_recall/{action}"
+    writer.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, step, len(tp))
+
 # %% ../../nbs/09_behavior/13_validation.ipynb #f19cb1a8
 _SECONDS_BETWEEN_ETHOGRAMS = 60
 _Evidence = Mapping[Behavior, NDArray[np.float32]]
@@ -51,6 +57,17 @@ def _table(video: Video, bouts: Iterable[tuple[Behavior, int, int]]) -> pd.DataF
     return pd.DataFrame(rows, columns=BOUT_COLUMNS)
 
 
+def _decoded(
+    one: VideoLabels, found: _Evidence, tuning: Tuning, hz: float
+) -> list[tuple[Behavior, int, int]]:
+    video = one.video
+    rules, failed = tuning.rules(video.lab_id), tuning.unlearnt(video.lab_id)
+    curves = {b: rules[b.action].probabilities(found[b]) for b in found if b.action not in failed}
+    limits, present = (video.undirected, find_overlaps([one])), together(video, curves)
+    bouts = decode(curves, video.fps / hz, video.n_frames, rules, *limits, present=present)
+    return [bout[:3] for bout in bouts]
+
+# %% ../../nbs/09_behavior/13_validation.ipynb #37b5044f
 def _ethogram(one: VideoLabels, said: Sequence[tuple[Behavior, int, int]]) -> NDArray[np.uint8]:
     "RGB [height, width, 3] of the bouts `said` over the labels of `one`."
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -106,17 +123,6 @@ class Validator:
             self.tally.add(video.lab_id, behavior.action, seen, states)
         return found
 
-    def _draw(self, one: VideoLabels, found: _Evidence, tuning: Tuning) -> NDArray[np.uint8]:
-        video, rules = one.video, tuning.rules(one.video.lab_id)
-        failed = tuning.unlearnt(video.lab_id)
-        curves = {
-            b: rules[b.action].probabilities(found[b]) for b in found if b.action not in failed
-        }
-        step, frames = video.fps / self.network.hz, self.windows.lookup.n_frames(video.video_id)
-        limits = video.undirected, find_overlaps([one])
-        bouts = decode(curves, step, frames, rules, *limits, present=together(video, curves))
-        return _ethogram(one, [bout[:3] for bout in bouts])
-
     def __call__(
         self, pipeline: object, writer: "SummaryWriter | None", step: int
     ) -> dict[str, float]:
@@ -136,12 +142,10 @@ class Validator:
         if writer is None:
             return scores
         for action in f1:
-            tp, fp, tn, fn, precision, recall = _curve(tuning, self.tally, action)
-            tag = f"precision_recall/{action}"
-            writer.add_pr_curve_raw(tag, tp, fp, tn, fn, precision, recall, step, len(tp))
+            _log_curve(writer, action, _curve(tuning, self.tally, action), step)
         last = step == self.config.steps
         if first and (last or time.monotonic() - self._drawn >= _SECONDS_BETWEEN_ETHOGRAMS):
-            image = self._draw(share[0], first, tuning)
+            image = _ethogram(share[0], _decoded(share[0], first, tuning, self.network.hz))
             writer.add_image("validation/ethogram", image, step, dataformats="HWC")
             self._drawn = time.monotonic()
         if last:

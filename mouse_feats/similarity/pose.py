@@ -19,9 +19,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..behavior.config import TrainConfig
-from ..behavior.inference import check_skeleton
-from ..behavior.network import BehaviorNetwork
-from ..behavior.preparation import load_windows
+from ..behavior.network import pool
+from ..behavior.preparation import check_skeleton, completed, load_windows
 from ..behavior.run import Run
 from ..behavior.transfer import WarmStart
 from ..core.files import PathLike
@@ -29,16 +28,38 @@ from ..data.clock import Clock
 from ..data.dataset import Dataset
 from ..data.drawing import AGENT_COLOR, TARGET_COLOR, draw_skeleton, skeleton_edges
 from ..data.tracks import Tracks
+from ..data.video import Video
 from ..lookup.features import PairWindows
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.vocabularies import Vocabularies
 from .model import SimilarityConfig
 from .sources import Encoder, Entry, Source, Stream, file_stamp
 
-# %% ../../nbs/10_similarity/02_pose.ipynb #7469702f
+# %% ../../nbs/10_similarity/02_pose.ipynb #8c26828e
 _FIELDS = ("x", "y", "x_mask")
 
 
+def _both_orders(samples: Tensor) -> dict[str, Tensor]:
+    "Both orders of `samples`, as the network reads them."
+    seen = samples[:, 0, ..., 3] > 0
+    solo = ~seen[:, 1].any(-1)
+    other = samples.where(solo[:, None, None, None, None], samples.flip(2))
+    both = torch.cat([samples, other])
+    batch = {"agent": solo.repeat(2).long(), "body_size": both.new_ones(len(both))}
+    for k, who in enumerate(("agent", "target")):
+        batch |= {f"{who}_{name}": both[:, :, k, :, j] for j, name in enumerate(_FIELDS)}
+        batch |= {f"{who}_y_mask": both[:, :, k, :, 2], f"{who}_seen": both[:, 0, k, :, 3] > 0}
+    return batch | {"target": torch.ones_like(batch["agent"])}
+
+# %% ../../nbs/10_similarity/02_pose.ipynb #7469702f
+def _plain(x: Tensor, stride: int) -> list[Tensor]:
+    "What the two orders in `x` have in common, and how the first differs."
+    a, b = x.chunk(2)
+    size, other = x.abs().chunk(2)
+    parts = [a + b, size + other, (a - b).abs()], [a - b, size - other]
+    return [pool(torch.cat(part, -1), stride) for part in parts]
+
+# %% ../../nbs/10_similarity/02_pose.ipynb #92299881
 class _Components(nn.Module):
     "The first principal components of standardised values, partly whitened, of length about 1."
 
@@ -62,47 +83,44 @@ class _Components(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) @ self.axes
 
+# %% ../../nbs/10_similarity/02_pose.ipynb #20a55222
+def _draw(views: Tensor, edges: list[tuple[int, int]], side: int) -> Tensor:
+    pictures = np.zeros((*views.shape[:2], side, side, 3), np.uint8)
+    for frames, view in zip(pictures, views.cpu().numpy(), strict=True):
+        xy = np.where(view[..., 3:] > 0, view[..., :2], np.nan)
+        low, high = np.nanmin(xy, (0, 1, 2)), np.nanmax(xy, (0, 1, 2))
+        xy = (xy - (low + high) / 2) / max(*high - low, 4) * (side - 10) + side / 2
+        for frame, animals in zip(frames, xy, strict=True):
+            image = Image.new("RGB", (side, side), "#202020")
+            for points, colour in zip(animals, (AGENT_COLOR, TARGET_COLOR), strict=True):
+                draw_skeleton(image, points, edges, colour, width=1)
+            frame[:] = np.asarray(image)
+    return torch.from_numpy(pictures)
 
+# %% ../../nbs/10_similarity/02_pose.ipynb #50e42e87
 class PoseEncoder(Encoder):
     "Its `facts` are a behaviour `network`'s settings, the `proportions`, `skeletons` and `edges`."
 
     def __init__(self, config: SimilarityConfig, facts: dict[str, Any]) -> None:
         super().__init__(config, facts)
         self.settings = TrainConfig(**facts["network"])
-        self.network = BehaviorNetwork(self.settings, Vocabularies({}))
-        self.network.members[0].head.requires_grad_(False)
+        self.network = self.settings.new_network(Vocabularies({}))
+        (head,) = self.network.heads()
+        head.requires_grad_(False)
         self.stride = self.network.stride
         self.blur = round(0.75 * config.hz / self.stride)
         self.reach = self.network.reach + self.stride * self.blur
         self.margin = self.stride * math.ceil(0.5 * config.hz / self.stride)
-        features, learnt, own = len(self.network.mean), config.dim // 4, config.dim // 8
+        features, learnt, own = self.network.n_features, config.dim // 4, config.dim // 8
         self.common = _Components(3 * features, config.dim - learnt - own)
         self.own = _Components(2 * features, own)
-        self.animal, self.pair = (nn.Linear(self.settings.model.width, learnt) for _ in range(2))
-
-    def _batch(self, samples: Tensor) -> dict[str, Tensor]:
-        "Both orders of `samples`, as the network reads them."
-        seen = samples[:, 0, ..., 3] > 0
-        solo = ~seen[:, 1].any(-1)
-        other = samples.where(solo[:, None, None, None, None], samples.flip(2))
-        both = torch.cat([samples, other])
-        batch = {"agent": solo.repeat(2).long(), "body_size": both.new_ones(len(both))}
-        for k, who in enumerate(("agent", "target")):
-            batch |= {f"{who}_{name}": both[:, :, k, :, j] for j, name in enumerate(_FIELDS)}
-            batch |= {f"{who}_y_mask": both[:, :, k, :, 2], f"{who}_seen": both[:, 0, k, :, 3] > 0}
-        return batch | {"target": torch.ones_like(batch["agent"])}
-
-    def _plain(self, x: Tensor) -> list[Tensor]:
-        "What the two orders in `x` have in common, and how the first differs."
-        a, b = x.chunk(2)
-        size, other = x.abs().chunk(2)
-        parts = [a + b, size + other, (a - b).abs()], [a - b, size - other]
-        return [self.network.pool(torch.cat(part, -1)) for part in parts]
+        self.animal, self.pair = (nn.Linear(head.in_features, learnt) for _ in range(2))
 
     def measure(self, views: Tensor) -> None:
-        batches = [self._batch(some) for some in views.split(64)]
+        batches = [_both_orders(some) for some in views.split(64)]
         self.network.measure(batches)
-        plain = (self._plain(self.network.inputs(*self.network.features(b))) for b in batches)
+        inputs = (self.network.inputs(*self.network.features(batch)) for batch in batches)
+        plain = (_plain(x, self.stride) for x in inputs)
         means = [
             [torch.cat([half.mean(1) for half in x.chunk(2, 1)]) for x in own] for own in plain
         ]
@@ -111,13 +129,15 @@ class PoseEncoder(Encoder):
         self.own.measure(torch.cat([own, -own]))
 
     def forward(self, samples: Tensor) -> Tensor:
-        batch = self._batch(samples)
+        batch = _both_orders(samples)
         x = self.network.inputs(*self.network.features(batch))
         common, own = (
             F.avg_pool1d(components(values).mT, 2 * self.blur + 1, 1, self.blur).mT
-            for components, values in zip((self.common, self.own), self._plain(x), strict=True)
+            for components, values in zip(
+                (self.common, self.own), _plain(x, self.stride), strict=True
+            )
         )
-        first, second = self.network.members[0](x, batch).chunk(2)
+        first, second = self.network.encode(x, batch)[0].chunk(2)
         learnt = self.animal(first), self.animal(second), self.pair(first + second)
         regions = [
             torch.cat([common, 0.5 * side * own, 0.4 * F.normalize(part, dim=-1)], -1)
@@ -126,25 +146,51 @@ class PoseEncoder(Encoder):
         return torch.stack(regions, 2)
 
     def draw(self, views: Tensor, side: int = 96) -> Tensor:
-        pictures = np.zeros((*views.shape[:2], side, side, 3), np.uint8)
-        for frames, view in zip(pictures, views.cpu().numpy(), strict=True):
-            xy = np.where(view[..., 3:] > 0, view[..., :2], np.nan)
-            low, high = np.nanmin(xy, (0, 1, 2)), np.nanmax(xy, (0, 1, 2))
-            xy = (xy - (low + high) / 2) / max(*high - low, 4) * (side - 10) + side / 2
-            for frame, animals in zip(frames, xy, strict=True):
-                image = Image.new("RGB", (side, side), "#202020")
-                for points, colour in zip(animals, (AGENT_COLOR, TARGET_COLOR), strict=True):
-                    draw_skeleton(image, points, self.facts["edges"], colour, width=1)
-                frame[:] = np.asarray(image)
-        return torch.from_numpy(pictures)
+        return _draw(views, self.facts["edges"], side)
 
-
+# %% ../../nbs/10_similarity/02_pose.ipynb #96898a06
 def augment_pose(view: Tensor, mirror: bool) -> Tensor:
     "As from another camera, with the animals perhaps exchanged."
     view = view.flip(1) if view[0, 1, :, 3].any() and torch.rand(()) < 0.5 else view.clone()
     view[..., :2] *= 1 + 0.05 * torch.randn(2)
     view[..., 0] *= -1 if mirror else 1
     return view
+
+# %% ../../nbs/10_similarity/02_pose.ipynb #965d950a
+def _network_settings(config: SimilarityConfig, start: WarmStart | None) -> TrainConfig:
+    settings = TrainConfig.resolve({"model": {"members": 1, "columns": []}})
+    settings = (
+        start.settings(settings) if start else TrainConfig.resolve(settings, model={"depth": 2})
+    )
+    seconds = (settings.features_config.frames_in_window - 1) / config.hz
+    window = {"bodyparts": config.bodyparts, "window_len_seconds": seconds}
+    return TrainConfig.resolve(settings, features_config=window)
+
+# %% ../../nbs/10_similarity/02_pose.ipynb #7e7b49b3
+def _read(
+    windows: PairWindows,
+    settings: TrainConfig,
+    video: Video,
+    hz: float,
+    agent: int,
+    target: int,
+    first: int,
+    count: int,
+) -> Tensor:
+    "`count` samples of a pair from sample `first` on. It resizes the window in `settings`."
+    features = settings.features_config
+    features.frames_in_window = max(count, 2)
+    features.window_len_seconds = (features.frames_in_window - 1) / hz
+    windows.lookup.reset_configs(settings)
+    centre = (first / hz + features.window_len_seconds / 2) * video.fps
+    pair = torch.tensor([[video.video_id, agent, target]])
+    batch, animals = windows(pair, torch.tensor([centre], dtype=torch.float64)), []
+    for who, shown in (("agent", True), ("target", agent != target)):
+        x, y = (batch[f"{who}_{axis}"][0] / batch["body_size"] for axis in "xy")
+        missing = batch[f"{who}_x_mask"][0].maximum(batch[f"{who}_y_mask"][0])
+        seen = (batch[f"{who}_seen"] & shown).expand_as(x)
+        animals.append(torch.stack([x, y, missing, seen], -1))
+    return torch.stack(animals, 1)[:count]
 
 # %% ../../nbs/10_similarity/02_pose.ipynb #77a1ca3d
 class PoseSource(Source):
@@ -170,16 +216,11 @@ class PoseSource(Source):
         return self.videos[number].clock
 
     def learn(self, config: SimilarityConfig) -> dict[str, Any]:
-        settings = TrainConfig.resolve({"model": {"members": 1, "columns": []}})
-        settings.features_config.bodyparts = config.bodyparts
-        if self.init is None:
-            settings.model.depth = 2
-        else:
-            self.start = WarmStart(self.init, settings)
-        features = settings.features_config
-        features.window_len_seconds = (features.frames_in_window - 1) / config.hz
+        self.start = None if self.init is None else WarmStart(self.init)
+        settings = _network_settings(config, self.start)
         some = self.videos[:: -(-len(self.videos) // 32)]
         windows = load_windows(some, settings, torch.device("cpu"), progress=False)
+        features = (settings := completed(settings, windows)).features_config
         if self.start:
             self.start.check(settings, {})
         shown = [bodies.parts(features.bodyparts) for bodies in windows.bodies.values()]
@@ -204,21 +245,7 @@ class PoseSource(Source):
         parts = bodies.parts(features.bodyparts)
         check_skeleton(video, parts or video.bodyparts, encoder.facts["skeletons"])
 
-        def read(agent: int, target: int, first: int, count: int) -> Tensor:
-            features.frames_in_window = max(count, 2)
-            features.window_len_seconds = (features.frames_in_window - 1) / hz
-            lookup.reset_configs(settings)
-            centre = (first / hz + features.window_len_seconds / 2) * video.fps
-            pair = torch.tensor([[video.video_id, agent, target]])
-            batch, animals = windows(pair, torch.tensor([centre], dtype=torch.float64)), []
-            for who, shown in (("agent", True), ("target", agent != target)):
-                x, y = (batch[f"{who}_{axis}"][0] / batch["body_size"] for axis in "xy")
-                missing = batch[f"{who}_x_mask"][0].maximum(batch[f"{who}_y_mask"][0])
-                seen = (batch[f"{who}_seen"] & shown).expand_as(x)
-                animals.append(torch.stack([x, y, missing, seen], -1))
-            return torch.stack(animals, 1)[:count]
-
         alone = encoder.config.alone or len(bodies.mice) == 1
         for a, b in itertools.combinations_with_replacement(bodies.mice, 2):
             if a != b or alone:
-                yield Stream(a, b, functools.partial(read, a, b))
+                yield Stream(a, b, functools.partial(_read, windows, settings, video, hz, a, b))
