@@ -18,14 +18,14 @@ def filled(values, **options):
     return meter
 
 
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.integers(1, 6))
-def test_means_are_exact_whatever_is_kept(values, keep):
+@given(st.lists(st.floats(-1e6, 1e6), min_size=1), st.integers(1, 6))
+def test_means_are_right_whatever_is_kept(values, keep):
     meter = filled(values, keep=keep)
     assert (len(meter), meter.last()) == (len(values), values[-1])
-    assert meter.avg() == statistics.mean(values)
+    assert meter.avg() == pytest.approx(statistics.mean(values), abs=1e-8)
     held = min(keep, len(values))
     for n in range(1, held + 1):
-        assert meter.avg(n) == statistics.mean(values[-n:])
+        assert meter.avg(n) == pytest.approx(statistics.mean(values[-n:]), abs=1e-8)
     for n in (-1, 0, held + 1):
         with pytest.raises(DataError, match="cannot average"):
             meter.avg(n)

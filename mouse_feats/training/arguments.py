@@ -37,11 +37,10 @@ def settings_of(args: Any) -> Mapping[Any, Any]:
     fields = dataclasses.fields(args) if dataclasses.is_dataclass(args) else ()
     if not (fields or hasattr(args, "__dict__")):
         raise DataError(f"A {type(args).__name__} holds no settings. Give a namespace or a dict.")
-    return {field.name: getattr(args, field.name) for field in fields} | getattr(
-        args, "__dict__", {}
-    )
+    declared = {field.name: getattr(args, field.name) for field in fields}
+    return declared | getattr(args, "__dict__", {})
 
-
+# %% ../../nbs/03_training/04_arguments.ipynb #860ec6f5
 def pprint_args(args: Any, file: TextIO | None = None) -> None:
     "Print the settings in a namespace or a mapping, one a line in order of name."
     if "torch" in sys.modules:  # without it there is no group, and no reason to wait for its import

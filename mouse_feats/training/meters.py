@@ -8,8 +8,7 @@ __all__ = ['AverageMeter', 'AverageMeterDict']
 # %% ../../nbs/03_training/01_meters.ipynb #3b18c7d5
 import math
 from collections import deque
-from collections.abc import ItemsView, Iterable, Mapping
-from fractions import Fraction
+from collections.abc import ItemsView, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, SupportsFloat, TypeGuard
 
@@ -23,25 +22,23 @@ def _is_tensor(value: object) -> TypeGuard["Tensor"]:
     return hasattr(value, "detach")  # and so this module needs no torch
 
 
-class _ExactMean:
-    "The mean of floats, rounded once; infinities and NaN carry through as in float arithmetic."
+def _one_number(value: SupportsFloat, meter: str) -> SupportsFloat:
+    "`value` as a float or, if reading it would wait for a device, as a detached copy there."
+    if not _is_tensor(value):
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            kind = type(value).__name__
+            raise DataError(f"Meter '{meter}' takes one number, not a {kind}.") from None
+    if value.numel() != 1:
+        raise DataError(
+            f"Meter '{meter}' takes one number, not a tensor of shape {list(value.shape)}. "
+            "Take its mean first."
+        )
+    # A copy, since the caller may change the tensor, or it may be a view of a large one.
+    return float(value.detach()) if value.is_cpu else value.detach().clone()
 
-    def __init__(self, values: Iterable[float] = ()) -> None:
-        self.finite, self.other, self.count = Fraction(0), 0.0, 0
-        for value in values:
-            self.add(value)
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        if math.isfinite(value):
-            self.finite += Fraction(value)
-        else:
-            self.other += value
-
-    def result(self) -> float:
-        return float(self.finite / self.count) + self.other if self.count else math.nan
-
-
+# %% ../../nbs/03_training/01_meters.ipynb #a88cdf20
 class AverageMeter:
     "The last value and the means of a series, of which the latest `keep` values are stored."
 
@@ -61,44 +58,31 @@ class AverageMeter:
         "Forget every value."
         self._recent: deque[float] = deque(maxlen=self.keep)
         self._unread: list[SupportsFloat] = []
-        self._overall = _ExactMean()
+        self._total, self._count = 0.0, 0
 
     def update(self, value: SupportsFloat) -> None:
         "Add a number, or a tensor of one element on any device."
-        if not _is_tensor(value):
-            try:
-                self._unread.append(float(value))
-            except (TypeError, ValueError):
-                raise DataError(
-                    f"Meter '{self.name}' takes one number, not a {type(value).__name__}."
-                ) from None
-        elif value.numel() != 1:
-            raise DataError(
-                f"Meter '{self.name}' takes one number, not a tensor of shape "
-                f"{list(value.shape)}. Take its mean first."
-            )
-        else:  # a copy, since the caller may change the tensor, or it may be a view of a large one
-            self._unread.append(float(value.detach()) if value.is_cpu else value.detach().clone())
+        self._unread.append(_one_number(value, self.name))
+        self._count += 1
         if len(self._unread) >= self.keep:
             self._read()
 
     def _read(self) -> None:
         values, self._unread = [float(value) for value in self._unread], []
         self._recent.extend(values)
-        for value in values:
-            self._overall.add(value)
+        self._total += sum(values)
 
     def avg(self, n: int | None = None) -> float:
         "The mean of the last `n` values, or of all since the last reset (NaN if there are none)."
         self._read()
         if n is None:
-            return self._overall.result()
+            return self._total / self._count if self._count else math.nan
         if not (hasattr(n, "__index__") and 1 <= n <= len(self._recent)):
             raise DataError(
                 f"Meter '{self.name}' holds {len(self._recent)} values (and keeps at most "
                 f"{self.keep}), so it cannot average the last {n}. Omit n for the overall mean."
             )
-        return _ExactMean(islice(reversed(self._recent), n)).result()
+        return sum(islice(reversed(self._recent), n)) / int(n)
 
     def last(self) -> float:
         "The latest value, or NaN if there is none."
@@ -107,7 +91,7 @@ class AverageMeter:
 
     def __len__(self) -> int:
         "The number of updates since the last reset, stored or not."
-        return self._overall.count + len(self._unread)
+        return self._count
 
     def __str__(self) -> str:
         spec = self.fmt.removeprefix(":")

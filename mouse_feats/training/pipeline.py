@@ -51,7 +51,7 @@ class StepState:
     include_loss: bool = True
     metrics_only: bool = False
 
-
+# %% ../../nbs/03_training/02_pipeline.ipynb #f855cd62
 _Phase = Literal["train", "val", "test"]
 _METRIC = "metric_"
 
