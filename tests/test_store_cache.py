@@ -1,5 +1,6 @@
 """The store's cache file, and the refusal of stores that do not fit."""
 
+import io
 import os
 import pickle
 import subprocess
@@ -8,6 +9,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +25,7 @@ from mouse_feats.data.dataset import as_dataset
 from mouse_feats.data.tracks import Tracks, write_tracks
 from mouse_feats.data.video import Video
 from mouse_feats.data.writer import Recording, write_dataset
-from mouse_feats.lookup import cache, room, store
+from mouse_feats.lookup import cache, store
 from mouse_feats.lookup.config import FeaturesConfig
 from mouse_feats.lookup.lookup import FeaturesLookup
 
@@ -85,7 +87,7 @@ def test_reopening_decodes_nothing_and_needs_no_lock_or_memory(videos, path, mon
     wanted = ask(lookup(videos))
     monkeypatch.setattr(cache, "StoreBuilder", None)
     monkeypatch.setattr(cache, "_turn_to_build", None)
-    monkeypatch.setattr(room, "free_host_memory", lambda: 10)
+    monkeypatch.setattr(store, "free_host_memory", lambda: 10)
     rows = [{**v.row, "genotype": "wt", "behaviors_labeled": None} for v in videos]
     assert torch.equal(ask(lookup(as_dataset(rows, videos[0].root, "train"), path)), wanted)
 
@@ -119,21 +121,62 @@ def test_a_stale_cache_is_rebuilt_under_its_readers(videos, path, reason):
         pickle.loads(pickle.dumps(before))
 
 
-@pytest.mark.parametrize("kept", [0, 5, 26, 50, 76, 4096, 9000, -1, "flipped", "longer"])
+@pytest.mark.parametrize("kept", [0, 50, 128, 9000, 23936, 23950, -1, "flipped", "longer"])
 def test_a_cut_or_damaged_cache_is_rebuilt(videos, path, kept):
-    whole = path.read_bytes()
+    whole = path.read_bytes()  # a header of 128 bytes, 23,808 of rows, and the description
     damaged = {"flipped": whole[:-9] + b"?" + whole[-8:], "longer": whole + b"\n"}
     path.write_bytes(damaged.get(kept) or whole[:kept])
-    with pytest.warns(DataWarning, match="damaged" if kept in damaged else "truncated"):
+    with pytest.warns(DataWarning, match="truncated or damaged" if kept else "empty"):
         lookup(videos, path)
     assert path.read_bytes() == whole
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"(744", b"(743"), (b"(744", b"(-44"), (b"8), }", b"8 , }"), (b"'<i4'", b"'|O' ")],
+)
+def test_a_damaged_header_is_rebuilt_and_nothing_unpickled(videos, path, old, new, monkeypatch):
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(old, new, 1))
+    monkeypatch.setattr(pickle, "load", lambda *_, **__: pytest.fail("unpickled"))
+    with pytest.warns(DataWarning, match="damaged"):
+        lookup(videos, path)
+    assert path.read_bytes() == whole
+
+
+def test_numpy_reads_the_rows_of_a_cache(videos, path):
+    np.testing.assert_array_equal(np.load(path).view("<i4"), lookup(videos).store.rows)
+
+
+def test_a_cache_of_version_1_is_rebuilt(videos, path):
+    whole = path.read_bytes()
+    path.write_bytes((Path(__file__).parent / "released/0.1.0/tracks.cache").read_bytes())
+    with pytest.warns(DataWarning, match="older format"):
+        lookup(videos, path)
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.filterwarnings("ignore:Rebuilding")
+def test_a_cache_replaced_while_it_is_opened_gives_no_wrong_rows(videos, path, monkeypatch):
+    lookup(videos, other := path.with_name("other"), PARTS[::-1])  # of the same shape
+    open_memmap = cache.open_memmap
+
+    def overtaken(*args):
+        if other.exists():
+            other.replace(path)
+        return open_memmap(*args)
+
+    monkeypatch.setattr(cache, "open_memmap", overtaken)
+    assert_same(lookup(videos, path).store, lookup(videos).store)
+
+
 def test_what_is_newer_or_not_ours_is_left_alone(videos, path):
-    newer = path.read_bytes()[:24] + b"\x02" + path.read_bytes()[25:]
-    for content, message in [(newer, "Upgrade"), (newer[:30], "Upgrade"), (b"m,n\n", "is not a")]:
+    newer = path.read_bytes().replace(b"store_cache.2", b"store_cache.3", 1)
+    np.save(array := io.BytesIO(), np.zeros((744, 8), np.int32))
+    others = [b"m", b"m,n\n", b"notes on mouse_feats.store_cache\n", array.getvalue()]
+    for content in [newer, newer[:60], *others]:
         path.write_bytes(content)
-        with pytest.raises(DataError, match=message):
+        with pytest.raises(DataError, match="is not a" if content in others else "Upgrade"):
             lookup(videos, path)
         assert path.read_bytes() == content
     with pytest.raises(DataError, match="is a folder"):
@@ -205,7 +248,7 @@ def test_ranks_and_their_workers_share_one_build(videos, tmp_path):
 
 def test_what_will_not_fit_is_refused_before_any_track_is_read(videos, tmp_path, monkeypatch):
     monkeypatch.setattr(Video, "points", None)
-    monkeypatch.setattr(room, "free_host_memory", lambda: 2000)
+    monkeypatch.setattr(store, "free_host_memory", lambda: 2000)
     with pytest.raises(DataError, match=r"needs 23.81 kB, and cpu has 2.00 kB free.*cache=PATH"):
         lookup(videos)  # 2 x 371 rows and 2 spare, of 32 bytes
     monkeypatch.setattr(cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=3000))

@@ -21,15 +21,6 @@ from .store import TrackIndex
 from .triton_kernel import find_triton
 
 # %% ../../nbs/07_lookup/09_device_ids.ipynb #96b31f58
-def _send_home(verdict: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
-    "Start copying `verdict` to the host. The copy can be read once the event has happened."
-    if not verdict.is_cuda:
-        return verdict, None
-    home = torch.empty(verdict.shape, dtype=verdict.dtype, device="cpu", pin_memory=True)
-    home.copy_(verdict, non_blocking=True)
-    return home, torch.cuda.current_stream(verdict.device).record_event()
-
-
 def _find_torch(tables: Sequence[Tensor], ids: Tensor, frames: Tensor) -> tuple[Tensor, ...]:
     videos, mice, table = tables
     row, column = torch.bucketize(ids[0], videos[:-1]), torch.bucketize(ids[1:], mice[:-1])
@@ -38,7 +29,16 @@ def _find_torch(tables: Sequence[Tensor], ids: Tensor, frames: Tensor) -> tuple[
     good = known & (videos[row] == ids[0]) & (frames.abs() < torch.inf)
     return torch.where(good, tracks, -1), torch.where(good, frames, torch.nan), good.all()
 
+# %% ../../nbs/07_lookup/09_device_ids.ipynb #36ab2b2f
+def _send_home(verdict: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
+    "Start copying `verdict` to the host. The copy can be read once the event has happened."
+    if not verdict.is_cuda:
+        return verdict, None
+    home = torch.empty(verdict.shape, dtype=verdict.dtype, device="cpu", pin_memory=True)
+    home.copy_(verdict, non_blocking=True)
+    return home, torch.cuda.current_stream(verdict.device).record_event()
 
+# %% ../../nbs/07_lookup/09_device_ids.ipynb #b79782ea
 class DeviceIndex:
     "`index` as tables on `device`, with the verdicts on batches that have yet to be read."
 

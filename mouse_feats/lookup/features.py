@@ -17,16 +17,13 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from .lookup import FeaturesLookup
 
-# %% ../../nbs/07_lookup/11_features.ipynb #952ce978
-LONGEST_AGE = 2.0  # seconds
-
-
+# %% ../../nbs/07_lookup/11_features.ipynb #8c396a38
 def _rate(values: Tensor, hz: float) -> Tensor:
     "Change a second along the last axis, by central differences, with the ends held."
     held = torch.cat([values[..., :1], values, values[..., -1:]], -1)
     return (held[..., 2:] - held[..., :-2]) * (hz / 2)
 
-
+# %% ../../nbs/07_lookup/11_features.ipynb #96b8e77e
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.addcmul(a[0] * b[0], a[1], b[1])
 
@@ -35,6 +32,9 @@ def _direction(vector: Tensor, noise: float) -> Tensor:
     "Unit vectors, shrinking to 0 for those as short as `noise`, whose direction means little."
     return vector * (_dot(vector, vector) + noise**2).rsqrt()
 
+# %% ../../nbs/07_lookup/11_features.ipynb #3da0be1c
+LONGEST_AGE = 2.0  # seconds
+
 
 def _age(missing: Tensor, hz: float) -> Tensor:
     "Seconds from each sample to the nearest that is not `missing`, along the last axis."
@@ -42,7 +42,7 @@ def _age(missing: Tensor, hz: float) -> Tensor:
     since, until = (at - at.masked_fill(m, -1e3).cummax(-1)[0] for m in (missing, missing.flip(-1)))
     return torch.minimum(since, until.flip(-1)).clamp_max(LONGEST_AGE)
 
-
+# %% ../../nbs/07_lookup/11_features.ipynb #d71dc9c5
 def feature_names(parts: Sequence[str]) -> list[tuple[str, ...]]:
     "What each feature of `pair_features` is, in words that mean the same for any skeleton."
     points = [f"{who} {part}" for who in ("agent", "target") for part in parts]
@@ -52,7 +52,7 @@ def feature_names(parts: Sequence[str]) -> list[tuple[str, ...]]:
     names += [(kind, point) for kind in own for point in points]
     return [*names, *(("alignment", part) for part in parts), ("solo",)]
 
-
+# %% ../../nbs/07_lookup/11_features.ipynb #b1fa067d
 def pair_features(
     batch: Mapping[str, Tensor], hz: float, fade: float = 0.0
 ) -> tuple[Tensor, Tensor]:
