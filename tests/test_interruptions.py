@@ -214,12 +214,10 @@ def child(command, folder, fault, at, errors, gate):
     sys.addaudithook(watch)
     if fault == "full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (at, at))
+        threading.excepthook = lambda _: None  # TensorBoard's thread reports a full disk too
     if fault == "read-only" and os.getuid() == 0:  # give up root's right to write anywhere
         ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
     code = perform(command)
-    for thread in threading.enumerate():
-        if type(thread).__module__.startswith("tensorboard"):
-            thread.join(1)  # it may be about to print a traceback
     gate.send(counts)
     sys.exit(code)
 
