@@ -20,7 +20,23 @@ from .errors import DataError, suggest
 from .files import PathLike
 
 # %% ../../nbs/00_core/02_config.ipynb #4d9ae4f6
-def _changed(
+def _explain(kind: type[pydantic.BaseModel], error: pydantic.ValidationError) -> DataError:
+    lines = []
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] in ("extra_forbidden", "no_such_attribute"):
+            lines.append(f"unknown setting '{key}'. {suggest(key, kind.model_fields)}")
+        elif problem["type"] == "value_error":  # from a validator, or from a nested config
+            causes = str(problem["ctx"]["error"]).splitlines()
+            lines += [f"{key}: {cause}" if key else cause for cause in causes]
+        elif problem["type"] == "missing":
+            lines.append(f"{key}: this setting is required.")
+        else:
+            lines.append(f"{key}: {problem['msg']}, not {problem['input']!r}.")
+    return DataError("\n".join(lines))
+
+# %% ../../nbs/00_core/02_config.ipynb #a474d612
+def _with_changes(
     kind: type[pydantic.BaseModel], old: Any, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
     "The settings of `old`, a config of this `kind` or a dict, with `changes` made at any depth."
@@ -34,10 +50,10 @@ def _changed(
             declared: Any = field.annotation
             for part in get_args(declared) if isinstance(declared, UnionType) else [declared]:
                 if inspect.isclass(part) and issubclass(part, pydantic.BaseModel):
-                    made[name] = _changed(part, value, change)
+                    made[name] = _with_changes(part, value, change)
     return settings | made
 
-# %% ../../nbs/00_core/02_config.ipynb #a474d612
+# %% ../../nbs/00_core/02_config.ipynb #39554259
 class Config(pydantic.BaseModel):
     "Settings that refuse unknown keys and wrong values, when made and when changed."
 
@@ -49,29 +65,13 @@ class Config(pydantic.BaseModel):
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:
-            raise self._explain(error) from None
+            raise _explain(type(self), error) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         try:
             super().__setattr__(name, value)
         except pydantic.ValidationError as error:
-            raise self._explain(error) from None
-
-    @classmethod
-    def _explain(cls, error: pydantic.ValidationError) -> DataError:
-        lines = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            if problem["type"] in ("extra_forbidden", "no_such_attribute"):
-                lines.append(f"unknown setting '{key}'. {suggest(key, cls.model_fields)}")
-            elif problem["type"] == "value_error":  # from a validator, or from a nested config
-                causes = str(problem["ctx"]["error"]).splitlines()
-                lines += [f"{key}: {cause}" if key else cause for cause in causes]
-            elif problem["type"] == "missing":
-                lines.append(f"{key}: this setting is required.")
-            else:
-                lines.append(f"{key}: {problem['msg']}, not {problem['input']!r}.")
-        return DataError("\n".join(lines))
+            raise _explain(type(self), error) from None
 
     @classmethod
     def from_toml(cls, path: PathLike) -> Self:
@@ -94,4 +94,4 @@ class Config(pydantic.BaseModel):
         if given is not None and not isinstance(given, Config | Mapping):
             given = cls.from_toml(given)
         # Not model_dump, so that nested configs remember which of their settings were given.
-        return cls(**copy.deepcopy(_changed(cls, dict(given or {}), changes)))
+        return cls(**copy.deepcopy(_with_changes(cls, dict(given or {}), changes)))

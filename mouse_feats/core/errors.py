@@ -19,14 +19,14 @@ class DataError(ValueError):
 class DataWarning(UserWarning):
     "Input that can be used, but may not be what its owner meant."
 
-# %% ../../nbs/00_core/00_errors.ipynb #95ce0cf2
+# %% ../../nbs/00_core/00_errors.ipynb #ea405001
 def listed(items: Iterable[object], most: int = 8) -> str:
     "Join `items` with commas, counting those beyond the first `most`."
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest if names else "none"
 
-
+# %% ../../nbs/00_core/00_errors.ipynb #1cba0657
 def suggest(name: object, known: Iterable[object]) -> str:
     "A sentence that offers the `known` name nearest to `name`, or else lists them."
     names = {str(item).lower(): str(item) for item in known}

@@ -31,7 +31,7 @@ def offscreen() -> Iterator[None]:
         _offscreen.reset(token)
 
 
-def _watched() -> bool:
+def _shown_in_kernel() -> bool:
     "Whether a Jupyter kernel is running us, and its user asked for the plot."
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel") and not _offscreen.get()
@@ -40,7 +40,7 @@ def _watched() -> bool:
 def new_axes(width: float, height: float) -> Axes:
     "The axes of a new figure of this size, in inches."
     look: dict[str, Any] = {"dpi": 120, "layout": "constrained", "facecolor": "white"}
-    if not _watched():
+    if not _shown_in_kernel():
         return Figure((width, height), **look).subplots()
     from matplotlib import pyplot
 
@@ -63,7 +63,7 @@ def figure_of(ax: Axes) -> Figure:
     "The figure that holds `ax`, for a plotting function to return."
     figure = ax.get_figure(root=True)
     assert figure is not None
-    if _watched():
+    if _shown_in_kernel():
         vars(figure)["_repr_mimebundle_"] = partial(_leave_queue, figure)
         vars(figure)["_repr_png_"] = partial(_png, figure)
     return figure
