@@ -91,7 +91,7 @@ def _mouse_names(column: pd.Series, source: object, solo: bool) -> pd.Series:
     refuse_rows(names.isna().to_numpy(), column, source, "and must be a name such as mouse1")
     return names.astype(str)
 
-
+# %% ../../nbs/04_data/04_bouts.ipynb #b5345587
 def check_bouts(bouts: pd.DataFrame, source: object = "The bouts table") -> pd.DataFrame:
     "A checked copy of `bouts`, with integer ids and frames, and animals as `mouse1` or `self`."
     require_columns(bouts.columns, BOUT_COLUMNS, source)
@@ -131,7 +131,7 @@ def frame_states(
     "For each of `frames`: 1 in one of a behaviour's `bouts`, else 0; `UNKNOWN` if not `scored`."
     return np.where(covered(scored, frames), covered(bouts, frames), UNKNOWN).astype(np.int8)
 
-# %% ../../nbs/04_data/04_bouts.ipynb #7a8db13b
+# %% ../../nbs/04_data/04_bouts.ipynb #8b88b179
 def side_file(path: PathLike) -> Path:
     "Where `predict` notes, beside the bouts file `path`, how they were found."
     return Path(path).with_suffix(".run.json")
@@ -151,7 +151,7 @@ def read_bouts(bouts: PathLike | pd.DataFrame) -> pd.DataFrame:
         table.attrs["provenance"] = beside.read_text(encoding="utf-8", errors="replace")
     return check_bouts(table, bouts)
 
-
+# %% ../../nbs/04_data/04_bouts.ipynb #ef714e23
 def check_bouts_path(path: PathLike) -> None:
     "Refuse to write bouts over anything but earlier bouts."
     path = Path(path)

@@ -12,13 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import ArrayLike, NDArray
 
 from ..core.errors import DataError
-from ..core.files import atomic_file
 from .spans import Span
-from .tracks import read_parquet
+from .tracks import read_parquet, write_parquet
 
 # %% ../../nbs/04_data/05_clock.ipynb #385e5e7d
 @dataclass(frozen=True, eq=False)
@@ -56,8 +54,7 @@ class Clock:
 # %% ../../nbs/04_data/05_clock.ipynb #ba91a2d5
 def write_timestamps(times: NDArray[np.float64], path: Path) -> None:
     "Atomically write the time of each frame."
-    with atomic_file(path) as draft, pa.OSFile(str(draft), "wb") as sink:
-        pq.write_table(pa.table({"time_s": times}), sink, use_dictionary=False)
+    write_parquet(pa.table({"time_s": times}), path, use_dictionary=False)
 
 
 def read_timestamps(path: Path) -> NDArray[np.float64]:

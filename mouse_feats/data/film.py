@@ -48,7 +48,7 @@ def points_fit(points: NDArray[np.float32], size: tuple[int, int]) -> bool:
     outside = (np.abs(points / np.array(size) - 0.5) > 0.55).any(axis=1)
     return bool(outside.sum() <= 0.1 * len(points))
 
-
+# %% ../../nbs/04_data/11_film.ipynb #89b9d43e
 def open_film(video: Video, tracks: Tracks, without: str) -> VideoReader:
     """The film of `video`, if it agrees with `tracks`, which are from `film_tracks`.
     `without` is what an empty path would do."""

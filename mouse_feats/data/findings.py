@@ -18,25 +18,51 @@ from .tracking_errors import SWAP_COLUMNS
 from .video import Video
 
 # %% ../../nbs/04_data/19_findings.ipynb #30d16fbf
-def _clock(seconds: float) -> str:
+_REMEDIES = {
+    "missing": "Lower the confidence cut-off, drop the part on import, or improve the tracker.",
+    "gap": "Track these stretches again, or mark them unscored if the animal was out of view.",
+    "unsure": "These points are little more than guesses. Import again with --min-confidence.",
+    "picture": "Clips would draw the tracks in the wrong place. Import again with the video that "
+    "was tracked, at its own resolution, or with none.",
+    "jump": "Raise the confidence cut-off on import, or correct these frames in the tracker.",
+    "swap": "Write the table with check --swaps-out, watch the video at those times, correct the "
+    "table, and give it to import --swaps.",
+    "double": "Correct the identities in the tracker, or mark these stretches unscored.",
+    "scale": "Check the video's resolution, units, pix_per_cm_approx and body part names.",
+    "unlabelled": "Training leaves such a video out. To use it, import it with its labels.",
+    "unlisted": "Such bouts are unused. Add them to behaviors_labeled if they were looked for.",
+    "outside": "Check the frame rate, and that labels and tracks are of the same recording.",
+    "absent": "Training has no pose to learn these from. Check the animals' numbers and tracks.",
+    "overlap": "Training learns actions that overlap, and joins repeats of one action. If they "
+    "should exclude each other, correct the labels.",
+    "duplicate": "Keep one copy. A score on a video that was trained on is too good.",
+    "rare": "Label more of it, in several videos, or merge it with another action.",
+}
+
+# %% ../../nbs/04_data/19_findings.ipynb #b8d695a4
+def _player_time(seconds: float) -> str:
     minutes, tenths = divmod(round(seconds * 10), 600)
     hours = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
     return f"{hours}:{tenths / 10:04.1f}"
 
-
+# %% ../../nbs/04_data/19_findings.ipynb #b11fdb2a
 @dataclass(frozen=True)
 class Finding:
     "A problem and the way out. `size` ranks those of a kind; `spans` are frames of `video`."
 
     kind: str
     problem: str
-    remedy: str = ""
     video: Video | None = None
     mice: Sequence[int] = ()
     spans: Sequence[Span] = ()
     size: float = 0.0
     severity: Literal["error", "warning"] = "warning"
     split: str | None = None
+    own_remedy: str = ""  # in place of that of its kind
+
+    @property
+    def remedy(self) -> str:
+        return self.own_remedy or _REMEDIES.get(self.kind, "")
 
     @property
     def place(self) -> str:
@@ -53,35 +79,25 @@ class Finding:
             return self.problem
         longest = sorted(self.spans, key=lambda s: s[0] - s[1])[:3]
         times = ", ".join(
-            _clock(start) + (f"-{_clock(stop)}" if stop - start > 0.2001 else "")
+            _player_time(start) + (f"-{_player_time(stop)}" if stop - start > 0.2001 else "")
             for start, stop in self.video.clock.seconds(sorted(longest)).tolist()
         )
         more = f" and {len(self.spans) - 3:,} more" if len(self.spans) > 3 else ""
         return f"{self.problem.removesuffix('.')}, at {times}{more}."
 
-    def to_dict(self) -> dict[str, Any]:
-        "As plain values, under the names of the findings table."
-        video = self.video
-        name = video.fact("video_name") if video else None
-        values: list[Any] = [self.severity, self.kind, video.split if video else self.split]
-        values += [video.video_id if video else None, None if name is None else str(name)]
-        spans = [[int(start), int(stop)] for start, stop in self.spans]
-        start = round(float(video.clock.seconds(spans[0][0])), 3) if video and spans else None
-        rest = [list(self.mice), start, spans, self.message, self.remedy]
-        return dict(zip(_COLUMNS, [*values, *rest], strict=True))
-
-
+# %% ../../nbs/04_data/19_findings.ipynb #5e6ac4c6
 _COLUMNS = ["severity", "kind", "split", "video_id", "video_name", "mice", "start_s", "spans"]
 _COLUMNS += ["message", "remedy"]
 
-# %% ../../nbs/04_data/19_findings.ipynb #b11fdb2a
-_FOLD_ABOVE = 5
 
+def _as_row(one: Finding) -> dict[str, Any]:
+    video, spans = one.video, [[int(start), int(stop)] for start, stop in one.spans]
+    where = (video.split, video.video_id, video.name) if video else (one.split, None, None)
+    start = round(float(video.clock.seconds(spans[0][0])), 3) if video and spans else None
+    values = one.severity, one.kind, *where, list(one.mice), start, spans, one.message, one.remedy
+    return dict(zip(_COLUMNS, values, strict=True))
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
+# %% ../../nbs/04_data/19_findings.ipynb #85b90fc0
 def by_place(findings: Iterable[Finding], remedies: bool = True) -> list[str]:
     "Lines that list `findings` under their videos."
     places: dict[str, list[str]] = {}
@@ -89,6 +105,9 @@ def by_place(findings: Iterable[Finding], remedies: bool = True) -> list[str]:
         line = f"    {one.kind}: {one.message} {one.remedy if remedies else ''}"
         places.setdefault(one.place, []).append(line.rstrip())
     return [line for place, lines in places.items() for line in (f"  {place}", *lines)]
+
+# %% ../../nbs/04_data/19_findings.ipynb #f8a4ab5b
+_FOLD_ABOVE = 5
 
 
 def _warning_lines(warnings: Sequence[Finding]) -> list[str]:
@@ -108,6 +127,10 @@ def _warning_lines(warnings: Sequence[Finding]) -> list[str]:
     lines += ["", "What to do about the warnings", *remedies]
     return lines + (["", "--json lists every warning, with all its frames."] if folded else [])
 
+# %% ../../nbs/04_data/19_findings.ipynb #08d6b109
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
 
 class Audit:
     """What is wrong with a dataset. `findings` has a row for each problem, errors first; `swaps`
@@ -119,7 +142,7 @@ class Audit:
         self._found = sorted(found, key=lambda one: one.severity)
         self._swaps = [dict(zip(SWAP_COLUMNS, row, strict=True)) for row in swaps]
         self.videos = videos
-        rows = [one.to_dict() for one in self._found]
+        rows = [_as_row(one) for one in self._found]
         kinds = {"video_id": "Int64", "start_s": "float64"}
         self.findings = pd.DataFrame(rows, columns=_COLUMNS, dtype=object).astype(kinds)
         self.swaps = pd.DataFrame(self._swaps, columns=SWAP_COLUMNS)
@@ -136,7 +159,7 @@ class Audit:
 
     def to_dict(self) -> dict[str, Any]:
         "Everything, as plain values for JSON."
-        rows = [one.to_dict() for one in self._found]
+        rows = [_as_row(one) for one in self._found]
         return {
             "format": "mouse_feats.audit",
             "format_version": 1,

@@ -43,15 +43,17 @@ _STATES: dict[str, tuple[_Range, _Range, _Range, float]] = {
     "chase": ((1.5, 3.0), (26, 38), (1.0, 1.1), 0.0),
     "escape": ((9.0, 9.0), (26, 38), (1.0, 1.1), 0.0),
 }
+
+# %% ../../nbs/04_data/15_motion.ipynb #408d6cf6
 _REPLY = {"sniff": "sniffed", "attack": "defend", "chase": "escape"}  # lasts as long as its cause
 _ENGAGED = {*_REPLY, *_REPLY.values()}
 _WHEN_FREE = {"walk": 2.4, "pause": 1.3, "run": 0.4, "rear": 1.3, "selfgroom": 0.8}
 _WHEN_FREE |= {"approach": 3.2, "chase": 0.9}
 _ON_CONTACT = {"sniff": 3.0, "attack": 2.0, "walk": 0.5}
-TICK = 0.05  # seconds; the same at every frame rate, so that one seed gives one story
+TICK = 0.05  # seconds; the same at every frame rate, so that one seed gives the same motion
 _SHORTEST = 0.3  # seconds; nobody would label less
 
-
+# %% ../../nbs/04_data/15_motion.ipynb #3dab024c
 @dataclass(eq=False, slots=True)
 class _Mouse:
     number: int
@@ -73,107 +75,116 @@ class _Mouse:
     def along(self, fraction: float) -> complex:
         return self.place + cmath.rect(fraction * self.length * self.stretch, self.heading)
 
-# %% ../../nbs/04_data/15_motion.ipynb #408d6cf6
-class _Story:
-    "Decides what each mouse does next, and keeps the bouts."
+# %% ../../nbs/04_data/15_motion.ipynb #25d94fb1
+@dataclass(eq=False)
+class _Scene:
+    "A simulation at the time `now`, with the `bouts` that have ended so far."
 
-    def __init__(self, mice: int, arena: complex, rates: Mapping[str, float], seed: int) -> None:
-        self.random, self.arena, self.rates, self.now = random.Random(seed), arena, rates, 0.0
-        self.bouts: list[tuple[Behavior, float, float]] = []
-        self.mice: list[_Mouse] = []
-        for number in range(1, mice + 1):
-            length, heading = self.random.uniform(7.2, 8.8), self.random.uniform(0, math.tau)
-            place = max((self._somewhere() for _ in range(20)), key=self._room)
-            self.mice.append(_Mouse(number, length, place, heading))
+    arena: complex
+    rates: Mapping[str, float]
+    rng: random.Random
+    now: float = 0.0
+    mice: list[_Mouse] = field(default_factory=list)
+    bouts: list[tuple[Behavior, float, float]] = field(default_factory=list)
 
-    def _somewhere(self) -> complex:
-        draw = self.random.uniform
+    def somewhere(self) -> complex:
+        draw = self.rng.uniform
         return complex(draw(4, self.arena.real - 4), draw(4, self.arena.imag - 4))
 
-    def _room(self, place: complex) -> float:
-        return min([20.0, *(abs(place - mouse.place) for mouse in self.mice)])
-
-    def _pick(self, odds: Mapping[str, float]) -> str:
+    def pick(self, odds: Mapping[str, float]) -> str:
         weights = [weight * self.rates.get(state, 1.0) for state, weight in odds.items()]
-        return self.random.choices(list(odds), weights)[0]
+        return self.rng.choices(list(odds), weights)[0]
 
-    def new_goal(self, mouse: _Mouse) -> None:
-        "Somewhere ahead; in flight, the best of several places for getting away."
-        ahead = cmath.rect(1, mouse.heading)
-        if mouse.state in ("escape", "leave") and mouse.partner:
-            ahead = cmath.rect(1, cmath.phase(mouse.place - mouse.partner.place))
-        places = [self._somewhere() for _ in range(2 if mouse.state == "walk" else 6)]
-        mouse.goal = max(
-            places, key=lambda p: ((p - mouse.place) / ahead).real + abs(p - mouse.place) / 2
-        )
+# %% ../../nbs/04_data/15_motion.ipynb #5d7823e1
+def _add_mouse(scene: _Scene) -> None:
+    length, heading = scene.rng.uniform(7.2, 8.8), scene.rng.uniform(0, math.tau)
+    places = (scene.somewhere() for _ in range(20))
+    place = max(places, key=lambda p: min([20.0, *(abs(p - m.place) for m in scene.mice)]))
+    scene.mice.append(_Mouse(len(scene.mice) + 1, length, place, heading))
 
-    def close(self, mouse: _Mouse) -> None:
-        "Record the bout that `mouse` is ending, if it is one."
-        if mouse.state in DIRECTED_ACTIONS + SOLO_ACTIONS and self.now - mouse.since >= _SHORTEST:
-            behavior = Behavior(mouse.number, (mouse.partner or mouse).number, mouse.state)
-            self.bouts.append((behavior, mouse.since, self.now))
+# %% ../../nbs/04_data/15_motion.ipynb #204b11de
+def _new_goal(scene: _Scene, mouse: _Mouse) -> None:
+    "Somewhere ahead; in flight, the best of several places for getting away."
+    ahead = cmath.rect(1, mouse.heading)
+    if mouse.state in ("escape", "leave") and mouse.partner:
+        ahead = cmath.rect(1, cmath.phase(mouse.place - mouse.partner.place))
+    places, here = (
+        [scene.somewhere() for _ in range(2 if mouse.state == "walk" else 6)],
+        mouse.place,
+    )
+    mouse.goal = max(places, key=lambda p: ((p - here) / ahead).real + abs(p - here) / 2)
 
-    def begin(self, mouse: _Mouse, state: str, partner: _Mouse | None = None) -> None:
-        self.close(mouse)
-        seconds, pace, stretch, swing = _STATES[state]
-        draw = self.random.uniform
-        mouse.state, mouse.partner = state, partner
-        mouse.since, mouse.until = self.now, self.now + draw(*seconds)
-        mouse.pace, mouse.stretch, mouse.swing = draw(*pace), draw(*stretch), swing * draw(0.6, 1.3)
-        self.new_goal(mouse)
-        if partner and state in _REPLY:
-            self.begin(partner, _REPLY[state], mouse)
-            if state == "chase":
-                partner.pace = mouse.pace
 
-    def meet(self, mouse: _Mouse, other: _Mouse) -> None:
-        "`mouse` has reached `other`."
-        state = "walk" if other.state in _ENGAGED else self._pick(_ON_CONTACT)
-        mouse.site = self.random.choice((-0.4, -0.1, 0.3)) if state == "sniff" else -0.1
-        self.begin(mouse, state, None if state == "walk" else other)
+def _end_bout(scene: _Scene, mouse: _Mouse) -> None:
+    "Record the bout that `mouse` is ending, if it is one."
+    if mouse.state in DIRECTED_ACTIONS + SOLO_ACTIONS and scene.now - mouse.since >= _SHORTEST:
+        behavior = Behavior(mouse.number, (mouse.partner or mouse).number, mouse.state)
+        scene.bouts.append((behavior, mouse.since, scene.now))
 
-    def move_on(self, mouse: _Mouse) -> None:
-        "The state of `mouse` has run its time."
-        if mouse.partner and mouse.state in _REPLY:
-            if mouse.state == "attack" and self._pick({"chase": 1, "walk": 1.5}) == "chase":
-                self.begin(mouse, "chase", mouse.partner)
-            else:
-                self.begin(mouse.partner, "leave", mouse)
-                self.begin(mouse, self._pick({"walk": 1, "pause": 1}))
-            return
-        state = self._pick({s: odds for s, odds in _WHEN_FREE.items() if s != mouse.state})
-        free = [m for m in self.mice if m is not mouse and m.state not in _ENGAGED]
-        if state not in DIRECTED_ACTIONS:
-            self.begin(mouse, state)
-        elif not free:
-            self.begin(mouse, "walk")
+# %% ../../nbs/04_data/15_motion.ipynb #f9c1dc2a
+def _begin(scene: _Scene, mouse: _Mouse, state: str, partner: _Mouse | None = None) -> None:
+    _end_bout(scene, mouse)
+    seconds, pace, stretch, swing = _STATES[state]
+    draw = scene.rng.uniform
+    mouse.state, mouse.partner = state, partner
+    mouse.since, mouse.until = scene.now, scene.now + draw(*seconds)
+    mouse.pace, mouse.stretch, mouse.swing = draw(*pace), draw(*stretch), swing * draw(0.6, 1.3)
+    _new_goal(scene, mouse)
+    if partner and state in _REPLY:
+        _begin(scene, partner, _REPLY[state], mouse)
+        if state == "chase":
+            partner.pace = mouse.pace
+
+# %% ../../nbs/04_data/15_motion.ipynb #28341c10
+def _meet(scene: _Scene, mouse: _Mouse, other: _Mouse) -> None:
+    "`mouse` has reached `other`."
+    state = "walk" if other.state in _ENGAGED else scene.pick(_ON_CONTACT)
+    mouse.site = scene.rng.choice((-0.4, -0.1, 0.3)) if state == "sniff" else -0.1
+    _begin(scene, mouse, state, None if state == "walk" else other)
+
+# %% ../../nbs/04_data/15_motion.ipynb #35b6704c
+def _move_on(scene: _Scene, mouse: _Mouse) -> None:
+    "The state of `mouse` has run its time."
+    if mouse.partner and mouse.state in _REPLY:
+        if mouse.state == "attack" and scene.pick({"chase": 1, "walk": 1.5}) == "chase":
+            _begin(scene, mouse, "chase", mouse.partner)
         else:
-            other = self.random.choice(free)
-            gap = abs(other.place - mouse.place)
-            if state == "approach" or gap > 22:
-                state = "approach" if gap > 13 and self.rates.get("approach", 1) else "reach"
-            mouse.site = 0.0
-            self.begin(mouse, state, other)
+            _begin(scene, mouse.partner, "leave", mouse)
+            _begin(scene, mouse, scene.pick({"walk": 1, "pause": 1}))
+        return
+    state = scene.pick({s: odds for s, odds in _WHEN_FREE.items() if s != mouse.state})
+    free = [m for m in scene.mice if m is not mouse and m.state not in _ENGAGED]
+    if state not in DIRECTED_ACTIONS:
+        _begin(scene, mouse, state)
+    elif not free:
+        _begin(scene, mouse, "walk")
+    else:
+        other = scene.rng.choice(free)
+        gap = abs(other.place - mouse.place)
+        if state == "approach" or gap > 22:
+            state = "approach" if gap > 13 and scene.rates.get("approach", 1) else "reach"
+        mouse.site = 0.0
+        _begin(scene, mouse, state, other)
 
-# %% ../../nbs/04_data/15_motion.ipynb #3dab024c
-def _step(mouse: _Mouse, story: _Story) -> None:
+# %% ../../nbs/04_data/15_motion.ipynb #3cb41029
+def _step(scene: _Scene, mouse: _Mouse) -> None:
     other, state, speed, aim = mouse.partner, mouse.state, mouse.pace, mouse.goal
     if other and state in ("approach", "reach", "sniff", "attack", "chase"):
         aim = other.along(mouse.site) if state in ("sniff", "attack") else other.place
         gap = abs(aim - mouse.place) - mouse.length / 2  # from its nose
         if state in ("approach", "reach") and gap < 3.5:
-            story.meet(mouse, other)
+            _meet(scene, mouse, other)
         elif state == "chase":
             aim = other.wake[0] if other.wake else aim  # follows, and cuts few corners
             speed = min(1.1 * speed, max(other.speed + 3 * (gap - 7), 0))
         elif state == "sniff":
             speed = min(speed, 5 * (gap - 1.2))
         elif state == "attack":  # lunges, and falls back
-            speed *= 1 if gap > 2.5 else 0.25 + math.sin(14 * (story.now - mouse.since))
+            speed *= 1 if gap > 2.5 else 0.25 + math.sin(14 * (scene.now - mouse.since))
     elif other and state == "defend":
-        aim = other.place + cmath.rect(6, other.heading + 2 * math.sin(5 * story.now))
+        aim = other.place + cmath.rect(6, other.heading + 2 * math.sin(5 * scene.now))
     elif speed > 3 and abs(aim - mouse.place) < 2 + speed / 6:
-        story.new_goal(mouse)
+        _new_goal(scene, mouse)
     error = (cmath.phase(aim - mouse.place) - mouse.heading + math.pi) % math.tau - math.pi
     limit = min(0.35 * mouse.pace, 7) * TICK
     mouse.heading += max(-limit, min(limit, 0.4 * error))
@@ -181,8 +192,8 @@ def _step(mouse: _Mouse, story: _Story) -> None:
     mouse.place += cmath.rect(mouse.speed * TICK, mouse.heading)
     mouse.wake.append(mouse.place)
 
-
-def _part(one: _Mouse, two: _Mouse) -> None:
+# %% ../../nbs/04_data/15_motion.ipynb #fcc31011
+def _push_apart(one: _Mouse, two: _Mouse) -> None:
     "Push two mice out of each other."
     a, b = cmath.rect(0.2 * one.length, one.heading), cmath.rect(0.2 * two.length, two.heading)
     apart = one.place - two.place
@@ -201,7 +212,7 @@ def _confine(mouse: _Mouse, arena: complex) -> None:
         max(x, min(arena.real - x, mouse.place.real)), max(y, min(arena.imag - y, mouse.place.imag))
     )
 
-# %% ../../nbs/04_data/15_motion.ipynb #5d7823e1
+# %% ../../nbs/04_data/15_motion.ipynb #2f90274e
 @dataclass(frozen=True, eq=False)
 class Motion:
     """What the mice did. Arrays are [ticks, mice]: the centre's `x` and `y` in cm, `heading` and
@@ -222,15 +233,17 @@ class Motion:
         ticks = np.arange(len(values)) * TICK
         return np.stack([np.interp(times, ticks, column) for column in values.T], axis=1)
 
-
-def _eased(values: NDArray[np.float64], passes: int) -> NDArray[np.float64]:
+# %% ../../nbs/04_data/15_motion.ipynb #3e713f63
+def _smoothed(values: NDArray[np.float64], passes: int) -> NDArray[np.float64]:
     for _ in range(passes):
         padded = np.concatenate([values[:1], values, values[-1:]])
         values = (padded[:-2] + 2 * values + padded[2:]) / 4
     return values
 
-
-def _check(mice: int, seconds: float, arena_cm: _Range, rates: Mapping[str, float]) -> None:
+# %% ../../nbs/04_data/15_motion.ipynb #a5f15f3b
+def _check_settings(
+    mice: int, seconds: float, arena_cm: _Range, rates: Mapping[str, float]
+) -> None:
     if not 1 <= mice <= MAX_MICE:
         raise DataError(f"mice is {mice}. Simulate from 1 to {MAX_MICE}.")
     if not 0 < seconds <= 86_400:
@@ -247,7 +260,7 @@ def _check(mice: int, seconds: float, arena_cm: _Range, rates: Mapping[str, floa
         if not 0 <= rate < math.inf:
             raise DataError(f"The rate of {action} is {rate}. Give a factor of 0 or more.")
 
-
+# %% ../../nbs/04_data/15_motion.ipynb #885c15e4
 def simulate_motion(
     mice: int = 2,
     seconds: float = 60.0,
@@ -257,28 +270,30 @@ def simulate_motion(
     seed: int = 0,
 ) -> Motion:
     "Let `mice` loose in a rectangle. `rates` multiplies the odds of choosing the actions it names."
-    _check(mice, seconds, arena_cm, rates or {})
-    story = _Story(mice, complex(*arena_cm), rates or {}, seed)
-    pairs = list(itertools.combinations(story.mice, 2))
+    _check_settings(mice, seconds, arena_cm, rates or {})
+    scene = _Scene(complex(*arena_cm), rates or {}, random.Random(seed))
+    for _ in range(mice):
+        _add_mouse(scene)
+    pairs = list(itertools.combinations(scene.mice, 2))
     log = np.empty((math.ceil(seconds / TICK) + 1, mice, 5))
     for tick in range(len(log)):
-        story.now = min(tick * TICK, seconds)
-        for mouse in story.mice:
-            if story.now >= mouse.until:
-                story.move_on(mouse)
-            _step(mouse, story)
+        scene.now = min(tick * TICK, seconds)
+        for mouse in scene.mice:
+            if scene.now >= mouse.until:
+                _move_on(scene, mouse)
+            _step(scene, mouse)
         for one, two in pairs:
             if abs(one.place - two.place) < 7:
-                _part(one, two)
-        for mouse in story.mice:
-            _confine(mouse, story.arena)
+                _push_apart(one, two)
+        for mouse in scene.mice:
+            _confine(mouse, scene.arena)
         log[tick] = [
-            (m.place.real, m.place.imag, m.heading, m.stretch, m.swing) for m in story.mice
+            (m.place.real, m.place.imag, m.heading, m.stretch, m.swing) for m in scene.mice
         ]
-    for mouse in story.mice:
-        story.close(mouse)
-    x, y, heading = (_eased(log[..., k], passes=1) for k in range(3))
-    stretch, swing = (_eased(log[..., k], passes=12) for k in (3, 4))
-    lengths = np.array([mouse.length for mouse in story.mice])
-    bouts = sorted(story.bouts, key=lambda bout: bout[1])
+    for mouse in scene.mice:
+        _end_bout(scene, mouse)
+    x, y, heading = (_smoothed(log[..., k], passes=1) for k in range(3))
+    stretch, swing = (_smoothed(log[..., k], passes=12) for k in (3, 4))
+    lengths = np.array([mouse.length for mouse in scene.mice])
+    bouts = sorted(scene.bouts, key=lambda bout: bout[1])
     return Motion(x, y, heading, stretch, swing, lengths, bouts)

@@ -58,7 +58,7 @@ class Provenance(Config):
     videos: list[Searched] = []
     bouts_sha256: str = Field(default="", description="Of the bouts as they were predicted")
 
-
+# %% ../../nbs/04_data/12_provenance.ipynb #f5b6d210
 def bouts_checksum(bouts: pd.DataFrame) -> str:
     "It is the same for checked `bouts` in any order, and changes when one is edited."
     rows = sorted(bouts[BOUT_COLUMNS].to_numpy().tolist())

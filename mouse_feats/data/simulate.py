@@ -50,7 +50,7 @@ for _side, _sign in (("left", 1j), ("right", -1j)):
     _BODY[f"headpiece_topfront{_side}"] = 0.41 + 0.07 * _sign
     _BODY[f"headpiece_topback{_side}"] = 0.28 + 0.07 * _sign
 
-
+# %% ../../nbs/04_data/17_simulate.ipynb #fa8932cc
 def pose_at(motion: Motion, times: NDArray[np.float64], parts: Sequence[str]) -> NDArray[Any]:
     "Where the `parts` are, as complex centimetres [times, mice, parts]."
     heading, stretch = motion.at(motion.heading, times), motion.at(motion.stretch, times)
@@ -100,8 +100,10 @@ _BORROWERS = {
 _ACTED_AS = {action: action for action in DIRECTED_ACTIONS + SOLO_ACTIONS}
 _ACTED_AS |= {name: action for action, names in _BORROWERS.items() for name in names.split()}
 
-
-def _looked_for(labeled: Iterable[str | Behavior], mice: int) -> list[Behavior]:
+# %% ../../nbs/04_data/17_simulate.ipynb #07209ec3
+def _looked_for(
+    labeled: Iterable[str | Behavior], undirected: Sequence[str], mice: int
+) -> list[Behavior]:
     numbers, found = range(1, mice + 1), []
     for entry in map(str, labeled):
         named = parse_labeled({"behaviors_labeled": [entry]})[0] if "," in entry else None
@@ -114,9 +116,11 @@ def _looked_for(labeled: Iterable[str | Behavior], mice: int) -> list[Behavior]:
             kind = "solo" if solo else "done to another mouse"
             raise DataError(f"'{entry}' cannot happen, as {action} is {kind}. Correct its target.")
         found += [named] if named else [Behavior(*pair, action) for pair in pairs]
-    return list(dict.fromkeys(found))
+    if stray := sorted(set(undirected) - {b.action for b in found if b.agent != b.target}):
+        raise DataError(f"'{stray[0]}' is undirected, but not labelled for a pair. Label it.")
+    return list(dict.fromkeys(b.unordered() if b.action in undirected else b for b in found))
 
-
+# %% ../../nbs/04_data/17_simulate.ipynb #ed5488c3
 def _label(
     motion: Motion,
     looked_for: Iterable[Behavior],
@@ -134,10 +138,9 @@ def _label(
         if done in names and start < stop:
             yield *names[done][rng.integers(len(names[done]))].names, start, stop
 
-# %% ../../nbs/04_data/17_simulate.ipynb #07209ec3
+# %% ../../nbs/04_data/17_simulate.ipynb #9c32f501
 _PARTS = ("nose", "ear_left", "ear_right", "neck", "body_center", "lateral_left", "lateral_right")
 _PARTS_AND_TAIL = (*_PARTS, "hip_left", "hip_right", "tail_base", "tail_tip")
-_MARGIN_CM = 2.0  # of picture around the arena
 
 
 def _check_seed(seed: int) -> None:
@@ -145,11 +148,36 @@ def _check_seed(seed: int) -> None:
         raise DataError(f"seed is {seed}. Give a whole number, 0 or more.")
 
 
+def _check_tracker(jitter_cm: float, dropped: float, bodyparts: Sequence[str]) -> None:
+    if not (0 <= jitter_cm < math.inf and 0 <= dropped < 1):
+        raise DataError(
+            f"jitter_cm is {jitter_cm} and dropped is {dropped}. "
+            "Give a distance of 0 or more, and a share from 0 to below 1."
+        )
+    if unknown := [part for part in bodyparts or [""] if part not in _BODY]:
+        raise DataError(f"Simulated mice have no '{unknown[0]}'. {suggest(unknown[0], _BODY)}")
+
+# %% ../../nbs/04_data/17_simulate.ipynb #701451c4
+_MARGIN_CM = 2.0  # of picture around the arena
+
+
 def _true_xy(pose: NDArray[Any], arena_cm: tuple[float, float]) -> NDArray[np.float64]:
     "In centimetres from the arena's corner. A tail bends at the wall."
     return np.stack([pose.real, pose.imag], axis=-1).clip(0, arena_cm)
 
 
+def _write_film(xy: NDArray[Any], row: Mapping[str, Any], path: PathLike) -> None:
+    "Render the true `xy` of the `RENDERED_PARTS` with the camera that `row` describes."
+    from mouse_feats.video.encode import write_video  # FFmpeg loads only when it is needed
+
+    scale, size = row["pix_per_cm_approx"], (row["video_width_pix"], row["video_height_pix"])
+    pixels = ((xy + _MARGIN_CM) * scale).astype(np.float32)
+    bodies = Tracks(pixels, (*range(1, xy.shape[1] + 1),), RENDERED_PARTS)
+    coat = "white" if row.get("mouse1_color") == "white" else "black"
+    frames = render_frames(bodies, size, coat=coat, wall=_MARGIN_CM * scale)
+    write_video(frames, path, row["frames_per_second"])
+
+# %% ../../nbs/04_data/17_simulate.ipynb #583b412b
 def simulate_recording(
     *,
     seed: int = 0,
@@ -175,19 +203,10 @@ def simulate_recording(
     for name, value in (("seconds", seconds), ("fps", fps), ("pix_per_cm", pix_per_cm)):
         if not 0 < value < math.inf:
             raise DataError(f"{name} is {value}. Give a number above 0.")
-    if not (0 <= jitter_cm < math.inf and 0 <= dropped < 1):
-        raise DataError(
-            f"jitter_cm is {jitter_cm} and dropped is {dropped}. "
-            "Give a distance of 0 or more, and a share from 0 to below 1."
-        )
-    if unknown := [part for part in bodyparts or [""] if part not in _BODY]:
-        raise DataError(f"Simulated mice have no '{unknown[0]}'. {suggest(unknown[0], _BODY)}")
+    _check_tracker(jitter_cm, dropped, bodyparts)
     frames = max(round(seconds * fps), 1)
     check_size(frames, mice, len(bodyparts), "The simulated video")
-    wanted = (b.unordered() if b.action in undirected else b for b in _looked_for(labeled, mice))
-    looked_for = list(dict.fromkeys(wanted))
-    if stray := sorted(set(undirected) - {b.action for b in looked_for if b.agent != b.target}):
-        raise DataError(f"'{stray[0]}' is undirected, but not labelled for a pair. Label it.")
+    looked_for = _looked_for(labeled, undirected, mice)
 
     motion = simulate_motion(mice, seconds, arena_cm=arena_cm, rates=rates, seed=int(seed))
     times = np.arange(frames) / fps
@@ -199,16 +218,6 @@ def simulate_recording(
     tracks = Tracks((xy * pix_per_cm).astype(np.float32), (*range(1, mice + 1),), (*bodyparts,))
 
     width, height = (2 * math.ceil((side / 2 + _MARGIN_CM) * pix_per_cm) for side in arena_cm)
-    if film is not None:
-        from mouse_feats.video.encode import write_video  # FFmpeg loads only when it is needed
-
-        true = (
-            _true_xy(pose_at(motion, times, RENDERED_PARTS), arena_cm) + _MARGIN_CM
-        ) * pix_per_cm
-        bodies = Tracks(true.astype(np.float32), tracks.mice, RENDERED_PARTS)
-        coat = "white" if facts.get("mouse1_color") == "white" else "black"
-        wall = _MARGIN_CM * pix_per_cm
-        write_video(render_frames(bodies, (width, height), coat=coat, wall=wall), film, fps)
     row = {"lab_id": "Simulated", "video_id": 1, **facts} | {
         "simulated": True,
         "frames_per_second": fps,
@@ -224,10 +233,11 @@ def simulate_recording(
     }
     if undirected:
         row["undirected_actions"] = list(undirected)
+    if film is not None:
+        _write_film(_true_xy(pose_at(motion, times, RENDERED_PARTS), arena_cm), row, film)
     labels = [(row["video_id"], *b) for b in _label(motion, looked_for, undirected, times, naming)]
-    return Recording(
-        row, tracks, pd.DataFrame(labels, columns=BOUT_COLUMNS) if labels else no_bouts()
-    )
+    bouts = pd.DataFrame(labels, columns=BOUT_COLUMNS) if labels else no_bouts()
+    return Recording(row, tracks, bouts)
 
 # %% ../../nbs/04_data/17_simulate.ipynb #363b530d
 _LABS: dict[str, dict[str, Any]] = {
@@ -266,7 +276,7 @@ _LABS: dict[str, dict[str, Any]] = {
 }
 _CONDITIONS = {"control": {}, "treated": {"selfgroom": 4.0, "rear": 0.5}}
 
-
+# %% ../../nbs/04_data/17_simulate.ipynb #89799d34
 def _video_id(split: int, lab: int, k: int) -> int:
     return 10 * (2 * k + split) + lab + 101
 
@@ -278,9 +288,7 @@ def _recordings(
     for (lab, (lab_id, setup)), k in itertools.product(enumerate(_LABS.items()), range(per_lab)):
         video_id, condition = _video_id(split, lab, k), list(_CONDITIONS)[k % 2]
         facts = {"lab_id": lab_id, "video_id": video_id, "condition": condition}
-        names = (
-            ["resident", "intruder"] if setup["mice"] == 2 else ["red", "green", "blue", "plain"]
-        )
+        names = ["resident", "intruder"] if lab == 0 else ["red", "green", "blue", "plain"]
         strain, color = ("CD-1", "white") if lab == 1 else ("C57BL/6J", "black")
         for m in range(1, setup["mice"] + 1):
             mouse = {"name": names[m - 1], "id": 10 * video_id + m, "strain": strain}
@@ -288,16 +296,13 @@ def _recordings(
             mouse |= {"age": "8-12 weeks", "condition": condition}
             facts |= {f"mouse{m}_{column}": value for column, value in mouse.items()}
         own = int(np.random.SeedSequence([seed, video_id]).generate_state(1)[0])
-        rates = _CONDITIONS[condition]
-        film = None
+        settings = {"seed": own, "seconds": seconds, "rates": _CONDITIONS[condition], **setup}
         if video_id in filmed:
             facts["video_path"] = name = f"videos/{video_id}.mp4"
-            film = root / name
-        yield simulate_recording(
-            seed=own, seconds=seconds, rates=rates, film=film, **setup, **facts
-        )
+            settings["film"] = root / name
+        yield simulate_recording(**settings, **facts)
 
-
+# %% ../../nbs/04_data/17_simulate.ipynb #5f944cf7
 def simulate_dataset(
     out: PathLike,
     *,

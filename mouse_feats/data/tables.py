@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['unguarded', 'write_table', 'require_columns', 'refuse_rows', 'to_numbers', 'to_seconds', 'whole_numbers',
-           'find_header', 'read_table']
+           'find_header', 'wrong_width', 'read_table']
 
 # %% ../../nbs/04_data/01_tables.ipynb #64fc35e4
 import csv
@@ -35,7 +35,7 @@ def unguarded(cell: str) -> str:
     "`cell` without the apostrophe that `write_table` put before it."
     return cell[1:] if cell.startswith("'") and re.match(_FORMULA, cell) else cell
 
-
+# %% ../../nbs/04_data/01_tables.ipynb #1d14db9d
 def write_table(table: pd.DataFrame, path: PathLike) -> None:
     "Atomically write `table` as UTF-8 CSV in which a spreadsheet finds no formula."
     safe = table.copy()
@@ -45,11 +45,10 @@ def write_table(table: pd.DataFrame, path: PathLike) -> None:
     safe.columns = pd.Index([_guard(name) for name in table.columns])
     texts = safe.select_dtypes(exclude="number").to_numpy().flat
     returns = any(isinstance(text, str) and "\r" in text for text in texts)  # left bare by csv
+    quote = len(safe.columns) == 1 or returns  # with no commas, a semicolon would be the delimiter
     with atomic_file(path) as draft:
-        if len(safe.columns) == 1 or returns:  # with no commas, a semicolon would be the delimiter
-            safe.to_csv(draft, index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        else:
-            safe.to_csv(draft, index=False, lineterminator="\n")
+        quoting: Literal[0, 2] = csv.QUOTE_NONNUMERIC if quote else csv.QUOTE_MINIMAL
+        safe.to_csv(draft, index=False, lineterminator="\n", quoting=quoting)
 
 # %% ../../nbs/04_data/01_tables.ipynb #2f3e8c2a
 def require_columns(found: Iterable[object], wanted: Iterable[str], source: object) -> None:
@@ -90,7 +89,7 @@ def _texts(column: pd.Series) -> list[str]:
     texts = (str(cell).strip().replace("\u2212", "-") for cell in cells)
     return ["" if text.lower() in _MISSING else text for text in texts]
 
-
+# %% ../../nbs/04_data/01_tables.ipynb #220bc1d8
 def _parse(texts: list[str], column: pd.Series, source: object, decimal: str | None) -> _Floats:
     "The numbers that `texts` spell, blaming the cells of `column` that they came from."
 
@@ -120,7 +119,7 @@ def _parse(texts: list[str], column: pd.Series, source: object, decimal: str | N
     refuse_rows(np.isinf(numbers), column, source, "and must be a finite number")
     return numbers
 
-
+# %% ../../nbs/04_data/01_tables.ipynb #48f04139
 def to_numbers(column: pd.Series, source: object, decimal: str | None = None) -> _Floats:
     "`column` as floats, NaN where empty or NA. Give `Cells.decimal` unless `read_table` read it."
     if not pd.api.types.is_numeric_dtype(column):
@@ -129,7 +128,7 @@ def to_numbers(column: pd.Series, source: object, decimal: str | None = None) ->
     refuse_rows(np.isinf(numbers), column, source, "and must be a finite number")
     return numbers
 
-
+# %% ../../nbs/04_data/01_tables.ipynb #6eefbaf5
 def to_seconds(column: pd.Series, source: object, decimal: str | None = None) -> _Floats:
     "As `to_numbers`, and also times written as `mm:ss.f` or `hh:mm:ss.f`."
     if pd.api.types.is_numeric_dtype(column):
@@ -146,7 +145,7 @@ def to_seconds(column: pd.Series, source: object, decimal: str | None = None) ->
             seconds[k] = float(f"{sign}{total}.{fraction}")  # rounded once, as plain seconds are
     return seconds
 
-
+# %% ../../nbs/04_data/01_tables.ipynb #e51bc300
 def whole_numbers(column: pd.Series, source: object) -> NDArray[np.int64]:
     "`column` as integers, exactly, refusing an empty cell, a fraction or text."
     if pd.api.types.is_signed_integer_dtype(column) and not column.isna().any():
@@ -162,7 +161,7 @@ def whole_numbers(column: pd.Series, source: object) -> NDArray[np.int64]:
     refuse_rows(bad, column, source, "and must be a whole number")
     return real.astype(np.int64)
 
-# %% ../../nbs/04_data/01_tables.ipynb #6eefbaf5
+# %% ../../nbs/04_data/01_tables.ipynb #dfb69b8f
 def _key(name: str) -> str:
     return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
 
@@ -182,7 +181,15 @@ def find_header(cells: Cells, columns: Iterable[str]) -> tuple[int, list[str]]:
     names = [unguarded(name) for name in top[number]]
     return number, [spelt.get(_key(name), name) for name in names]
 
+# %% ../../nbs/04_data/01_tables.ipynb #6f2d9e5d
+def wrong_width(cells: Cells, number: int, named: int, source: object) -> str:
+    "The message for row `number`, which does not have a cell for each of the `named` columns."
+    return (
+        f"{source}, row {number}: {len(cells.rows[number])} cells under {named} column names. "
+        f"Correct the row; text that holds {cells.delimiter!r} needs double quotes."
+    )
 
+# %% ../../nbs/04_data/01_tables.ipynb #ab849344
 def _columns(
     cells: Cells, columns: Iterable[str], path: PathLike
 ) -> tuple[list[int], dict[str, list[str]]]:
@@ -201,10 +208,7 @@ def _columns(
         ):
             if not set(columns) & set(header):
                 require_columns(header, columns, path)
-            raise DataError(
-                f"{path}, row {number}: {len(row)} cells under {named} column names. Correct the "
-                f"row; text that holds {cells.delimiter!r} needs double quotes."
-            )
+            raise DataError(wrong_width(cells, number, named, path))
     found: dict[str, list[str]] = {}
     for k, name in enumerate(header):
         column = [row[k] if k < len(row) else "" for row in rows.values()]
@@ -221,7 +225,6 @@ def _columns(
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # A float holds 15 digits, and programs give an exponent its sign.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:[.,]([0-9]+))?([eE][-+][0-9]+)?")
-_RUINED = re.compile(r"#NAME\?|Err:5\d\d")  # what a spreadsheet leaves of text that it ran
 
 
 def _plain_numbers(distinct: set[str]) -> bool:
@@ -231,7 +234,7 @@ def _plain_numbers(distinct: set[str]) -> bool:
     padded = any(len(tail) > 1 and tail.endswith("0") for tail in tails)
     return len(found) == len(distinct) and not (padded and len(set(map(len, tails))) > 1)
 
-
+# %% ../../nbs/04_data/01_tables.ipynb #864be3f6
 def _as_text(cells: list[str]) -> "pd.Series[str]":
     return pd.Series([unguarded(cell) if cell else None for cell in cells], dtype=str)
 
@@ -252,6 +255,9 @@ def _typed(cells: list[str], commas: bool, decimal: str | None) -> pd.Series:
     if numbers is not None and numbers.nunique() == len(distinct):
         return numbers
     return _as_text(cells)
+
+# %% ../../nbs/04_data/01_tables.ipynb #bec64506
+_RUINED = re.compile(r"#NAME\?|Err:5\d\d")
 
 
 def read_table(

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..core.errors import DataError
 from .bouts import BOUT_COLUMNS, Behavior, check_bouts, no_bouts
@@ -43,7 +44,7 @@ def _json_list(row: Mapping[str, Any], column: str) -> list[Any]:
         raise DataError(f"{column} is '{str(cell)[:60]}', and must be a JSON list in [brackets].")
     return items
 
-
+# %% ../../nbs/04_data/07_video.ipynb #daa2f65a
 def parse_labeled(row: Mapping[str, Any]) -> tuple[Behavior, ...]:
     "The distinct entries of a row's `behaviors_labeled`, in order."
     found = []
@@ -65,6 +66,22 @@ def _number(row: Mapping[str, Any], column: str) -> float:
         return math.nan
 
 
+def _frame_rate(row: Mapping[str, Any]) -> float:
+    if not 1e-3 <= (fps := _number(row, "frames_per_second")) <= 1e6:
+        cell = row["frames_per_second"]
+        raise DataError(f"frames_per_second is '{cell}'. Give the video's frame rate, above 0.")
+    return fps
+
+
+def _frame_count(row: Mapping[str, Any]) -> int | None:
+    if _is_empty(row.get("cnt_frames")):
+        return None
+    if not ((count := _number(row, "cnt_frames")) >= 1 and count.is_integer()):
+        raise DataError(f"cnt_frames is '{row['cnt_frames']}'. Give a count, or no value.")
+    check_size(int(count), 1, 1, "it")
+    return int(count)
+
+# %% ../../nbs/04_data/07_video.ipynb #9d83ad4e
 def _scored(row: Mapping[str, Any]) -> tuple[Span, ...] | None:
     if _is_empty(row.get("scored_frames")):
         return None
@@ -76,7 +93,7 @@ def _scored(row: Mapping[str, Any]) -> tuple[Span, ...] | None:
             raise DataError(f"scored_frames holds {span}, which is not [start, stop] in frames.")
     return tuple(merge_spans((int(start), int(stop)) for start, stop in spans))
 
-
+# %% ../../nbs/04_data/07_video.ipynb #0360254c
 def check_name(name: str, what: str) -> str:
     "Refuse a `name` that could not be one folder's name on every system."
     if not name.strip(". ") or re.search(r'[/\\:*?"<>|\x00-\x1f]', name) or len(name) > 100:
@@ -85,7 +102,18 @@ def check_name(name: str, what: str) -> str:
         )
     return name
 
-# %% ../../nbs/04_data/07_video.ipynb #9d83ad4e
+# %% ../../nbs/04_data/07_video.ipynb #9260e6e3
+def _film_times(path: Path | None, fps: float) -> NDArray[np.float64] | None:
+    "The timestamps of the film at `path`, if there is one and its frame rate is `fps`."
+    if path is None or not path.is_file():
+        return None
+    from mouse_feats.video.reader import VideoReader
+
+    with VideoReader(path) as film:
+        rates = film.fps, 1 / np.median(np.diff(film.times, append=film.duration + 1))
+        return film.times if any(math.isclose(r, fps, rel_tol=0.005) for r in rates) else None
+
+# %% ../../nbs/04_data/07_video.ipynb #0030b170
 @dataclass(frozen=True, eq=False, repr=False)
 class Video:
     "A recording's facts. `row` has every column, and `scored_frames` is `None` for all frames."
@@ -104,18 +132,7 @@ class Video:
     @classmethod
     def from_row(cls, row: Mapping[str, Any], root: Path, split: str) -> "Video":
         "Check a row of the table of `split`, in the dataset at `root`."
-        fps = _number(row, "frames_per_second")
-        if not 1e-3 <= fps <= 1e6:
-            raise DataError(
-                f"frames_per_second is '{row['frames_per_second']}'. "
-                "Give the video's frame rate, above 0."
-            )
-        frames = None
-        if not _is_empty(row.get("cnt_frames")):
-            count = _number(row, "cnt_frames")
-            if not (count >= 1 and count.is_integer()):
-                raise DataError(f"cnt_frames is '{row['cnt_frames']}'. Give a count, or no value.")
-            check_size(frames := int(count), 1, 1, "it")
+        fps, frames = _frame_rate(row), _frame_count(row)
         lab = check_name("" if _is_empty(row["lab_id"]) else str(row["lab_id"]), "lab_id")
         undirected = frozenset(str(a).strip() for a in _json_list(row, "undirected_actions"))
         _json_list(row, "body_parts_tracked")
@@ -162,15 +179,7 @@ class Video:
         "By the stored timestamps, or else by those of its film, or else by its frame rate."
         if self.timestamps_path.exists():
             return Clock(self.fps, read_timestamps(self.timestamps_path))
-        if self.video_path is not None and self.video_path.is_file():
-            from mouse_feats.video.reader import VideoReader
-
-            with VideoReader(self.video_path) as film:
-                # Any other rate in the table is somebody's correction of the film's.
-                rates = film.fps, 1 / np.median(np.diff(film.times, append=film.duration + 1))
-                if any(math.isclose(rate, self.fps, rel_tol=0.005) for rate in rates):
-                    return Clock(self.fps, film.times)
-        return Clock(self.fps)
+        return Clock(self.fps, _film_times(self.video_path, self.fps))
 
     @cached_property
     def n_frames(self) -> int:
@@ -180,10 +189,8 @@ class Video:
     @property
     def scored(self) -> tuple[Span, ...]:
         "The frames that somebody scored, if anybody did: `scored_frames`, within the video."
-        whole = [(0, self.n_frames)]
-        return tuple(
-            common_spans(whole if self.scored_frames is None else self.scored_frames, whole)
-        )
+        whole, spans = [(0, self.n_frames)], self.scored_frames
+        return tuple(common_spans(whole if spans is None else spans, whole))
 
     @cached_property
     def bodyparts(self) -> tuple[str, ...]:

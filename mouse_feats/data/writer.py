@@ -15,13 +15,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ..core.errors import DataError
 from mouse_feats.core.files import (
     PathLike,
-    atomic_file,
     delete,
     draft_folder,
     move_in,
@@ -39,7 +37,7 @@ from mouse_feats.data.dataset import (
     read_split_table,
 )
 from .tables import write_table
-from .tracks import Tracks, write_tracks
+from .tracks import Tracks, write_parquet, write_tracks
 from .video import Video, check_name
 
 # %% ../../nbs/04_data/09_writer.ipynb #2b6b64ad
@@ -54,7 +52,7 @@ class Recording:
     bouts: pd.DataFrame | None = None
     times: NDArray[np.float64] | None = None
 
-
+# %% ../../nbs/04_data/09_writer.ipynb #c7e43e38
 def _cell(value: object) -> object:
     if isinstance(value, set | frozenset):
         value = sorted(value)
@@ -69,7 +67,7 @@ def _row(recording: Recording) -> dict[str, object]:
     measured = {"cnt_frames": len(tracks.xy), "body_parts_tracked": tracks.bodyparts}
     return {name: _cell(value) for name, value in {**recording.row, **measured}.items()}
 
-
+# %% ../../nbs/04_data/09_writer.ipynb #6b5e8a87
 def _write_annotation(bouts: pd.DataFrame, video: Video) -> None:
     rows = []
     if len(bouts):
@@ -80,9 +78,7 @@ def _write_annotation(bouts: pd.DataFrame, video: Video) -> None:
     kinds = {"agent_id": "int32", "target_id": "int32", "action": "string"}
     kinds |= {"start_frame": "int64", "stop_frame": "int64"}
     records = [dict(zip(kinds, row, strict=True)) for row in rows]
-    table = pa.Table.from_pylist(records, pa.schema(kinds.items()))
-    with atomic_file(video.annotation_path) as draft, pa.OSFile(str(draft), "wb") as sink:
-        pq.write_table(table, sink)
+    write_parquet(pa.Table.from_pylist(records, pa.schema(kinds.items())), video.annotation_path)
 
 # %% ../../nbs/04_data/09_writer.ipynb #f77bd09a
 def _write_rows(rows: Mapping[int, Mapping[Any, Any]], path: Path) -> None:
@@ -103,11 +99,7 @@ def _move_video(video: Video, folder: Path) -> None:
 
 # %% ../../nbs/04_data/09_writer.ipynb #53a4a155
 def write_dataset(
-    out: PathLike,
-    recordings: Iterable[Recording],
-    split: str = "train",
-    *,
-    overwrite: bool = False,
+    out: PathLike, recordings: Iterable[Recording], split: str = "train", *, overwrite: bool = False
 ) -> Dataset:
     """Add `recordings` to `split` of the dataset at `out`, making either if new; return the split.
     With `overwrite`, a recording takes the place of the video that has its id."""
