@@ -16,10 +16,18 @@ import pandas as pd
 
 from ..core.errors import DataError, listed
 from ..data.tables import to_numbers, to_seconds
-from .data_file import VIDEO_KEYS, LabelFile, Sheet, column_key, to_frames
+from mouse_feats.formats.data_file import (
+    DataFile,
+    Sheet,
+    by_video,
+    column_key,
+    first_row,
+    read_sheet,
+    to_frames,
+)
 from .observations import Event, Observation, event_table, first_fault
 
-# %% ../../nbs/05_formats/05_bout_table.ipynb #2b64b3fd
+# %% ../../nbs/05_formats/05_bout_table.ipynb #a72ccf5f
 _ACTION = "action behavior behaviour behaviorname behaviourname label event type"
 _AGENT = "agent agentid subject actor animal mouse individual agentname"
 _TARGET = "target targetid recipient receiver partner targetname"
@@ -36,7 +44,7 @@ def _keys(words: str, unit: str) -> str:
         key for w in words.split() for key in (*(w + m for m in marks), *(m + w for m in before))
     )
 
-
+# %% ../../nbs/05_formats/05_bout_table.ipynb #bf44a357
 def _stop_keys(unit: str) -> str:
     return f"{_keys(_STOPS, unit)} {_keys('duration', unit)}"
 
@@ -48,6 +56,10 @@ def _unit(header: Sequence[str]) -> str | None:
         if keys & set(_keys(_STARTS, unit).split()) and keys & set(_stop_keys(unit).split()):
             return unit
     return None
+
+
+def _is_header(row: Sequence[str]) -> bool:
+    return _unit(row) is not None
 
 # %% ../../nbs/05_formats/05_bout_table.ipynb #b2cccc93
 def _filled(column: "pd.Series[Any]") -> "pd.Series[Any]":
@@ -90,7 +102,7 @@ def _also_seconds(sheet: Sheet) -> pd.DataFrame:
             seconds[name] = to_seconds(column, sheet.source, sheet.decimal)
     return seconds
 
-
+# %% ../../nbs/05_formats/05_bout_table.ipynb #09023590
 def _observations(sheet: Sheet) -> list[Observation]:
     unit, start, stop, notes = _bout_times(sheet)
     whom = (
@@ -107,7 +119,7 @@ def _observations(sheet: Sheet) -> list[Observation]:
     }
     actions = tuple(dict.fromkeys(event.action for event in events.values() if event.action))
     found = []
-    for name, part in sheet.split(VIDEO_KEYS):
+    for name, part in by_video(sheet):
         own = [events[row] for row in part.cells.index]
         media = tuple(filter(None, part.column("videopath mediafile media dlcfile").unique()))
         rates = to_numbers(part.column("fps framespersecond framerate"), part.source, part.decimal)
@@ -122,16 +134,12 @@ def _observations(sheet: Sheet) -> list[Observation]:
         found.append(replace(one, subjects=subjects, seconds=also))
     return found
 
-
-def _header(file: LabelFile) -> int:
-    return file.header(lambda row: _unit(row) is not None)
-
-
-def is_bout_table(file: LabelFile) -> bool:
+# %% ../../nbs/05_formats/05_bout_table.ipynb #916e023d
+def is_bout_table(file: DataFile) -> bool:
     "Whether `file` has columns for an action, its start, and its stop or duration."
-    return bool(_header(file))
+    return any(map(_is_header, file.head.values()))
 
 
-def read_bout_table(file: LabelFile) -> list[Observation]:
+def read_bout_table(file: DataFile) -> list[Observation]:
     "An observation for each video that a table of bouts names, or one if it names none."
-    return file.tables(_header(file), _observations)
+    return read_sheet(file, first_row(file.head, _is_header), _observations)

@@ -11,22 +11,20 @@ import re
 from ..core.errors import DataError
 from ..data.spans import merge_spans, without
 from ..data.tracks import MAX_FRAMES
-from .data_file import LabelFile, column_key
+from .data_file import DataFile, column_key, refuse_columns
 from .observations import Event, Observation, event_table
 
-# %% ../../nbs/05_formats/06_caltech.ipynb #6e27263f
-def is_caltech(file: LabelFile) -> bool:
+# %% ../../nbs/05_formats/06_caltech.ipynb #2a1ca600
+def is_caltech(file: DataFile) -> bool:
     "Whether `file` has the annotator's title."
     title = "caltechbehaviorannotator"
-    return bool(file.header(lambda row: column_key("".join(row)).startswith(title)))
+    return any(column_key("".join(row)).startswith(title) for row in file.head.values())
 
-
-def read_caltech(file: LabelFile) -> list[Observation]:
-    "The one observation of an annotation file. Its background label is an action like the others."
-    file.refuse_columns()
-    rows, source = file.cells.rows, file.path
+# %% ../../nbs/05_formats/06_caltech.ipynb #8da90bc5
+def _parse(file: DataFile) -> tuple[list[str], list[Event]]:
+    "The labels that `file` declares, and its bouts."
     declared, events, channel, configuring = [], [], None, False
-    for row, cells in rows.items():
+    for row, cells in file.cells.rows.items():
         line = " ".join(cells).strip()
         if heading := re.fullmatch(r"(\S+?)\s*:\s+start\s+end\s+type", line, re.I):
             channel = heading[1]
@@ -38,31 +36,35 @@ def read_caltech(file: LabelFile) -> list[Observation]:
             first, last = int(bout[1]), int(bout[2])
             if not 1 <= first <= last <= MAX_FRAMES:
                 raise DataError(
-                    f"{source}, row {row}: frames {first} to {last} are not in order between 1 and "
-                    f"{MAX_FRAMES:,}. Correct the row."
+                    f"{file.path}, row {row}: frames {first} to {last} are not in order between 1 "
+                    f"and {MAX_FRAMES:,}. Correct the row."
                 )
             events.append(Event(None, None, bout[3], channel, first - 1, last, row))
         elif line.strip("-' "):
             raise DataError(
-                f"{source}, row {row}: '{line[:60]}' is not a start frame, an end frame and a "
+                f"{file.path}, row {row}: '{line[:60]}' is not a start frame, an end frame and a "
                 "label. Correct the row."
             )
+    return declared, events
+
+# %% ../../nbs/05_formats/06_caltech.ipynb #6744e022
+def read_caltech(file: DataFile) -> list[Observation]:
+    "The one observation of an annotation file. Its background label is an action like the others."
+    refuse_columns(file)
+    declared, events = _parse(file)
     if not events:
-        raise DataError(f"{source} has no labelled frames. Save it from the annotator again.")
-    unscored = merge_spans(
-        gap
-        for name in {event.channel for event in events}
-        for gap in without(
-            [(0, MAX_FRAMES)], ((int(e.start), int(e.stop)) for e in events if e.channel == name)
-        )
-    )
+        raise DataError(f"{file.path} has no labelled frames. Save it from the annotator again.")
+    unscored = []
+    for channel in {event.channel for event in events}:
+        labelled = [(int(e.start), int(e.stop)) for e in events if e.channel == channel]
+        unscored += without([(0, MAX_FRAMES)], labelled)
     observation = Observation(
         None,
-        source,
+        file.path,
         unit="frames",
         events=event_table(events),
         actions=tuple(dict.fromkeys(declared + [event.action for event in events])),
-        unscored=tuple(unscored),
+        unscored=tuple(merge_spans(unscored)),
         n_frames=int(max(event.stop for event in events)),
     )
     return [observation]

@@ -12,48 +12,23 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..core.errors import DataError
-from .boris import is_boris_project, read_boris_project
-from mouse_feats.formats.boris_export import (
-    is_boris_aggregated,
-    is_boris_binary,
-    is_boris_tabular,
-    read_boris_aggregated,
-    read_boris_binary,
-    read_boris_tabular,
+from mouse_feats.formats import (
+    boris,
+    boris_export,
+    bout_table,
+    caltech,
+    deeplabcut,
+    ethovision,
+    frame_table,
+    jabs,
+    nwb,
+    simba,
+    sleap,
+    tidy,
 )
-from .bout_table import is_bout_table, read_bout_table
-from .caltech import is_caltech, read_caltech
 from .data_file import DataFile, blaming
-from mouse_feats.formats.deeplabcut import (
-    is_anipose,
-    is_deeplabcut_csv,
-    is_deeplabcut_hdf5,
-    is_lightning_pose,
-    read_deeplabcut_csv,
-    read_deeplabcut_hdf5,
-    refuse_anipose,
-)
 from .detections import Detections
-from mouse_feats.formats.ethovision import (
-    has_ethovision_labels,
-    is_ethovision,
-    read_ethovision_labels,
-    read_ethovision_pose,
-)
-from .frame_table import is_frame_table, read_frame_table
-from .jabs import is_jabs, read_jabs
-from .nwb import is_nwb, read_nwb
 from .observations import Observation
-from .simba import has_simba_labels, is_simba, read_simba_labels, read_simba_pose
-from mouse_feats.formats.sleap import (
-    is_analysis,
-    is_sleap_csv,
-    is_slp,
-    read_analysis,
-    read_sleap_csv,
-    read_slp,
-)
-from .tidy import is_tidy, read_tidy
 
 # %% ../../nbs/05_formats/17_catalog.ipynb #130b500c
 class Format(NamedTuple):
@@ -65,9 +40,7 @@ class Format(NamedTuple):
     note: str
     read_pose: Callable[[DataFile], Detections] | None = None
     read_labels: Callable[[DataFile], list[Observation]] | None = None
-    labelled: Callable[[DataFile], bool] = lambda file: (
-        True
-    )  # for formats whose labels are optional
+    labelled: Callable[[DataFile], bool] = lambda file: True  # where labels are optional
     usable: bool = True  # False if it is recognised only to say why it is refused
 
 
@@ -80,45 +53,45 @@ _NOT_TABLES = (
     Format(
         "SLEAP .slp",
         (".slp",),
-        is_slp,
+        sleap.is_slp,
         "Needs the `sleap` extra. One video a file. Corrections replace predictions.",
-        read_pose=read_slp,
+        read_pose=sleap.read_slp,
     ),
     Format(
         "SLEAP analysis HDF5",
         _HDF5,
-        is_analysis,
+        sleap.is_analysis,
         "Tracked or not. Export all frames: a file that starts at its first animal looks whole.",
-        read_pose=read_analysis,
+        read_pose=sleap.read_analysis,
     ),
     Format(
         "JABS",
         _HDF5,
-        is_jabs,
+        jabs.is_jabs,
         "Points of confidence 0.3 or less, and detections with no identity, are left out.",
-        read_pose=read_jabs,
+        read_pose=jabs.read_jabs,
     ),
     Format(
         "NWB",
         (".nwb",),
-        is_nwb,
+        nwb.is_nwb,
         "ndx-pose, without the arena's objects. Time is the film's, not the session's.",
-        read_pose=read_nwb,
+        read_pose=nwb.read_nwb,
     ),
     Format(
         "DeepLabCut HDF5",
         _HDF5,
-        is_deeplabcut_hdf5,
+        deeplabcut.is_deeplabcut_hdf5,
         "Both of pandas' layouts, read as its CSV is.",
-        read_pose=read_deeplabcut_hdf5,
+        read_pose=deeplabcut.read_deeplabcut_hdf5,
     ),
     Format(
         "boris-project",
         (".boris", ".boris.gz"),
-        is_boris_project,
+        boris.is_boris_project,
         "A modifier that names an animal is the target; others make actions such as "
         "`explore (novel)`.",
-        read_labels=read_boris_project,
+        read_labels=boris.read_boris_project,
     ),
 )
 
@@ -127,56 +100,56 @@ _POSE_TABLES = (
     Format(
         "EthoVision",
         _CELLS,
-        is_ethovision,
+        ethovision.is_ethovision,
         "One arena's raw export, at 20 pixels a centimetre, y down. Zones are not labels.",
-        read_pose=read_ethovision_pose,
-        read_labels=read_ethovision_labels,
-        labelled=has_ethovision_labels,
+        read_pose=ethovision.read_ethovision_pose,
+        read_labels=ethovision.read_ethovision_labels,
+        labelled=ethovision.has_ethovision_labels,
     ),
     Format(
         "Anipose 3-D",
         (".csv",),
-        is_anipose,
+        deeplabcut.is_anipose,
         "Refused. Give one camera's file from its pose-2d folder.",
-        read_pose=refuse_anipose,
+        read_pose=deeplabcut.refuse_anipose,
         usable=False,
     ),
     Format(
         "SimBA",
         _STORED,
-        is_simba,
+        simba.is_simba,
         "Labels are the last columns of 0 and 1, and name no animal. Predictions give a warning.",
-        read_pose=read_simba_pose,
-        read_labels=read_simba_labels,
-        labelled=has_simba_labels,
+        read_pose=simba.read_simba_pose,
+        read_labels=simba.read_simba_labels,
+        labelled=simba.has_simba_labels,
     ),
     Format(
         "Lightning Pose CSV",
         _CELLS,
-        is_lightning_pose,
+        deeplabcut.is_lightning_pose,
         "One animal. The views of a mirror stay body parts of it.",
-        read_pose=read_deeplabcut_csv,
+        read_pose=deeplabcut.read_deeplabcut_csv,
     ),
     Format(
         "DeepLabCut CSV",
         _CELLS,
-        is_deeplabcut_csv,
+        deeplabcut.is_deeplabcut_csv,
         "A _meta.pickle beside it undoes cropping. SuperAnimal's output needs --animals.",
-        read_pose=read_deeplabcut_csv,
+        read_pose=deeplabcut.read_deeplabcut_csv,
     ),
     Format(
         "tidy table",
         _STORED,
-        is_tidy,
+        tidy.is_tidy,
         "Columns frame, mouse_id, bodypart, x, y and perhaps confidence.",
-        read_pose=read_tidy,
+        read_pose=tidy.read_tidy,
     ),
     Format(
         "SLEAP analysis CSV",
         _CELLS,
-        is_sleap_csv,
+        sleap.is_sleap_csv,
         "Also the instances and frames layouts of sleap-io.",
-        read_pose=read_sleap_csv,
+        read_pose=sleap.read_sleap_csv,
     ),
 )
 
@@ -185,44 +158,44 @@ _LABEL_TABLES = (
     Format(
         "caltech",
         (".txt",),
-        is_caltech,
+        caltech.is_caltech,
         "Caltech Behavior Annotator: frames from 1, end included.",
-        read_labels=read_caltech,
+        read_labels=caltech.read_caltech,
     ),
     Format(
         "boris-aggregated",
         _CELLS,
-        is_boris_aggregated,
+        boris_export.is_boris_aggregated,
         "BORIS's aggregated events: a row for each bout, in seconds.",
-        read_labels=read_boris_aggregated,
+        read_labels=boris_export.read_boris_aggregated,
     ),
     Format(
         "boris-tabular",
         _CELLS,
-        is_boris_tabular,
+        boris_export.is_boris_tabular,
         "BORIS's tabular events: a row for each START and STOP, in seconds.",
-        read_labels=read_boris_tabular,
+        read_labels=boris_export.read_boris_tabular,
     ),
     Format(
         "bouts",
         _CELLS,
-        is_bout_table,
+        bout_table.is_bout_table,
         "Columns action, start_s and stop_s, or start_frame and stop_frame; stop excluded.",
-        read_labels=read_bout_table,
+        read_labels=bout_table.read_bout_table,
     ),
     Format(
         "boris-binary",
         _CELLS,
-        is_boris_binary,
+        boris_export.is_boris_binary,
         "BORIS's binary table: a row for each step of time, and a file for each subject.",
-        read_labels=read_boris_binary,
+        read_labels=boris_export.read_boris_binary,
     ),
     Format(
         "frames",
         _CELLS,
-        is_frame_table,
+        frame_table.is_frame_table,
         "A column of 0 and 1 for each action. A row with an empty cell or -1 is unscored.",
-        read_labels=read_frame_table,
+        read_labels=frame_table.read_frame_table,
     ),
 )
 

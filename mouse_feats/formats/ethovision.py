@@ -18,17 +18,18 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
 from ..data.tables import refuse_rows, to_numbers
-from .data_file import DataFile, Sheet, column_key
-from .detections import Detections, Samples, place_samples
+from .data_file import DataFile, column_key, refuse_columns, sheet_under
+from .detections import Detections, Samples, left_out, place_samples
 from .observations import Event, Observation, event_table, first_fault
 from mouse_feats.formats.pose_tables import (
     Header,
     as_floats,
     columns_like,
+    find_header,
     flag_observation,
-    left_out,
-    named_header,
+    has_header,
     read_columns,
+    unread_columns,
 )
 
 # %% ../../nbs/05_formats/16_ethovision.ipynb #4906125a
@@ -42,9 +43,9 @@ def _fits(names: Sequence[str]) -> bool:
 
 
 def is_ethovision(file: DataFile) -> bool:
-    return any(named_header(sheet, _fits) for sheet in file.sheets)
+    return any(has_header(sheet, _fits) for sheet in file.sheets)
 
-
+# %% ../../nbs/05_formats/16_ethovision.ipynb #c8065987
 class _Table(NamedTuple):
     "One sheet's header, its column of times, and the unit of each column."
 
@@ -54,8 +55,7 @@ class _Table(NamedTuple):
 
 
 def _table(file: DataFile) -> _Table:
-    header = named_header(file, _fits)
-    assert header is not None
+    header = find_header(file, _fits)
     keys = [column_key(name) for name in header.names]
     time = next(keys.index(key) for key in _TIMES if key in keys)
     end, row = next(((k, row) for k, row in file.head.items() if k > header.end), (0, []))
@@ -68,7 +68,7 @@ def _table(file: DataFile) -> _Table:
     names = [unicodedata.normalize("NFKC", name) for name in header.names]  # full-width brackets
     return _Table(Header(file, [names], end), time, units)
 
-# %% ../../nbs/05_formats/16_ethovision.ipynb #c8065987
+# %% ../../nbs/05_formats/16_ethovision.ipynb #0ee4feee
 def _fact(header: Header, key: str) -> str:
     "The value of one of the facts above the table; empty if it is not there."
     above = (row for k, row in header.file.head.items() if k < header.end and len(row) > 1)
@@ -80,7 +80,7 @@ def _time_of_day(text: str) -> float:
     hours, minutes, seconds = clock.groups() if clock else ("nan",) * 3
     return 3600 * float(hours) + 60 * float(minutes) + float(seconds.replace(",", "."))
 
-
+# %% ../../nbs/05_formats/16_ethovision.ipynb #c85c622e
 def _read(
     tables: Sequence[_Table], columns: Sequence[list[int]]
 ) -> tuple[Samples, list[NDArray[Any]], list[str]]:
@@ -101,11 +101,12 @@ def _read(
     return place_samples(times, first.file.path), values, [note] * bool(late >= 0.05)
 
 # %% ../../nbs/05_formats/16_ethovision.ipynb #e288bed2
-def _sheets(file: DataFile) -> tuple[dict[str, _Table], list[_Table], list[str]]:
+def _sheets(file: DataFile) -> tuple[dict[str, _Table], list[_Table], tuple[str, ...]]:
     "Each subject's samples, the logs of manual scoring, and a note that names any other sheets."
     tracks, logs, others = [], [], []
     for sheet in file.sheets:
-        keys = set(map(column_key, header.names if (header := named_header(sheet, _fits)) else ()))
+        names = find_header(sheet, _fits).names if has_header(sheet, _fits) else ()
+        keys = set(map(column_key, names))
         if keys >= {"subject", "behavior", "event"}:
             logs.append(_table(sheet))
         elif sheet is file or keys & {"xcenter", "xcentre"}:
@@ -120,7 +121,28 @@ def _sheets(file: DataFile) -> tuple[dict[str, _Table], list[_Table], list[str]]
     named = {_fact(t.header, "subjectname") or f"mouse{k}": t for k, t in enumerate(tracks, 1)}
     if len(named) < len(tracks):
         raise DataError(f"{file.path} has several sheets of one subject. Hide all but one.")
-    return named, logs, [f"These sheets were left out: {listed(others)}."] * bool(others)
+    return named, logs, left_out("These sheets", others)
+
+# %% ../../nbs/05_formats/16_ethovision.ipynb #c6c4a571
+_COMPUTED = re.compile(
+    r"(in zone|zone (transition|alternation)|target visits.*|head directed.*|(mobility|activity"
+    r"|acceleration|body (elongation|angle))( state)?|(relative )?movement|moving|proximity"
+    r"|body contact|side by side|train|rotation|multi.?condition|free interval|result"
+    r"|elongation|direction|heading"
+    r"|(trial control|hardware|javascript|external data).*)[\s\d]*(\(.*)?|.*\(.*(/|point).*\)",
+    re.IGNORECASE,
+)
+_GROUP = re.compile(r"\s*\((mutually exclusive|start.?stop|point event)[^()]*\)$", re.IGNORECASE)
+
+
+def _scored(table: _Table) -> list[int]:
+    "The columns of manual scoring."
+    flags, units = columns_like(table.header), table.units
+    return [
+        k
+        for k, name in enumerate(table.header.names)
+        if _GROUP.search(name) or (k in flags and not units[k] and not _COMPUTED.fullmatch(name))
+    ]
 
 # %% ../../nbs/05_formats/16_ethovision.ipynb #054dcb1d
 PIX_PER_CM = 20.0
@@ -163,34 +185,13 @@ def read_ethovision_pose(file: DataFile) -> Detections:
         ["tail_base" if part == "tail" else part for part in parts],
         declared=True,
         fps=samples.fps,
-        notes=(*notes, *skipped, *left_out(n for n in rest if column_key(n) not in _TIMES)),
+        notes=(*notes, *skipped, *unread_columns(n for n in rest if column_key(n) not in _TIMES)),
         pix_per_cm=PIX_PER_CM,
         times=samples.times,
         placeholders=False,
     )
 
-# %% ../../nbs/05_formats/16_ethovision.ipynb #c6c4a571
-_COMPUTED = re.compile(
-    r"(in zone|zone (transition|alternation)|target visits.*|head directed.*|(mobility|activity"
-    r"|acceleration|body (elongation|angle))( state)?|(relative )?movement|moving|proximity"
-    r"|body contact|side by side|train|rotation|multi.?condition|free interval|result"
-    r"|elongation|direction|heading"
-    r"|(trial control|hardware|javascript|external data).*)[\s\d]*(\(.*)?|.*\(.*(/|point).*\)",
-    re.IGNORECASE,
-)
-_GROUP = re.compile(r"\s*\((mutually exclusive|start.?stop|point event)[^()]*\)$", re.IGNORECASE)
-
-
-def _scored(table: _Table) -> list[int]:
-    "The columns of manual scoring."
-    flags, units = columns_like(table.header), table.units
-    return [
-        k
-        for k, name in enumerate(table.header.names)
-        if _GROUP.search(name) or (k in flags and not units[k] and not _COMPUTED.fullmatch(name))
-    ]
-
-# %% ../../nbs/05_formats/16_ethovision.ipynb #aa4b0102
+# %% ../../nbs/05_formats/16_ethovision.ipynb #4decd211
 def _from_columns(subjects: dict[str, _Table], path: Path) -> Observation:
     tables, columns, unsure = list(subjects.values()), {}, dict[str, None]()
     wanted = [_scored(table) for table in tables]
@@ -199,11 +200,10 @@ def _from_columns(subjects: dict[str, _Table], path: Path) -> Observation:
         raise DataError(f"{path} has only one sample. Export the whole trial.")
     for k, table in enumerate(tables):
         # A measure can look like a label in the first rows, while the subject is not yet found.
+        titles = [table.header.names[j] for j in wanted[k]]
         kept = {
             title: own
-            for title, own in zip(
-                (table.header.names[j] for j in wanted[k]), values[k].T, strict=True
-            )
+            for title, own in zip(titles, values[k].T, strict=True)
             if _GROUP.search(title) or np.isin(np.nan_to_num(own), (0, 1)).all()
         }
         short = [re.sub(r"\s*\([^()]*\)$", "", title) or title for title in kept]
@@ -235,19 +235,14 @@ def _from_log(log: _Table, tracks: Sequence[_Table]) -> Observation:
         first, end = times[0], times[-1] - times[0] + np.diff(times[-2:]).sum()
         clock = column_key(tracks[0].header.names[tracks[0].time])
     rows = {**file.cells.rows, log.header.end: log.header.names}
-    sheet = Sheet.under(log.header.end, rows, file.path)
+    sheet = sheet_under(log.header.end, rows, file.path)
     seconds = np.asarray(to_numbers(sheet.column(clock), file.path, file.cells.decimal)) - first
     kinds, agents = sheet.column("event").map(column_key), sheet.column("subject")
     odd = ~kinds.isin(["statestart", "statestop", "pointevent"]).to_numpy()
     refuse_rows(odd, sheet.column("event"), file.path, "and no state start, stop or point event")
-    events, begun, alone = (
-        [],
-        dict[tuple[str, str], Event](),
-        max(agents.nunique(), len(tracks)) < 2,
-    )
-    for row, action, time in zip(
-        kinds.index, sheet.column("behavior"), seconds.round(6).clip(0), strict=True
-    ):
+    events, begun = [], dict[tuple[str, str], Event]()
+    alone, actions = max(agents.nunique(), len(tracks)) < 2, sheet.column("behavior")
+    for row, action, time in zip(kinds.index, actions, seconds.round(6).clip(0), strict=True):
         event = Event(None if alone else agents[row], None, action, None, time, time, row)
         if kinds[row] == "statestart":
             begun.setdefault((agents[row], action), event)
@@ -257,10 +252,8 @@ def _from_log(log: _Table, tracks: Sequence[_Table]) -> Observation:
         else:
             events.append(event)
     events += [event._replace(stop=max(end, event.start)) for event in begun.values()]
-    actions, problem = tuple(sheet.column("behavior").unique()), first_fault(events, file.path)
-    return Observation(
-        None, file.path, events=event_table(events), actions=actions, problem=problem
-    )
+    found = Observation(None, file.path, events=event_table(events))
+    return replace(found, actions=tuple(actions.unique()), problem=first_fault(events, file.path))
 
 # %% ../../nbs/05_formats/16_ethovision.ipynb #b2ba4fbf
 def has_ethovision_labels(file: DataFile) -> bool:
@@ -270,10 +263,10 @@ def has_ethovision_labels(file: DataFile) -> bool:
 
 def read_ethovision_labels(file: DataFile) -> list[Observation]:
     "The one observation of a raw export, in seconds from its first sample."
-    file.refuse_columns()
+    refuse_columns(file)
     subjects, logs, _ = _sheets(file)
     if len(logs) > 1:
         raise DataError(f"{file.path} has several sheets of manual scoring. Hide all but one.")
-    return [
-        _from_log(logs[0], [*subjects.values()]) if logs else _from_columns(subjects, file.path)
-    ]
+    if logs:
+        return [_from_log(logs[0], [*subjects.values()])]
+    return [_from_columns(subjects, file.path)]

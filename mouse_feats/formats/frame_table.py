@@ -16,10 +16,20 @@ from numpy.typing import NDArray
 from ..core.errors import DataError
 from ..data.tables import refuse_rows, to_seconds
 from ..data.tracks import MAX_FRAMES
-from .data_file import VIDEO_KEYS, LabelFile, Rows, Sheet, column_key, to_frames
+from mouse_feats.formats.data_file import (
+    VIDEO_KEYS,
+    DataFile,
+    Rows,
+    Sheet,
+    by_video,
+    column_key,
+    read_sheet,
+    repeated_column,
+    to_frames,
+)
 from .observations import Event, Observation, event_table
 
-# %% ../../nbs/05_formats/04_frame_table.ipynb #39f13223
+# %% ../../nbs/05_formats/04_frame_table.ipynb #4ed4700c
 _FRAME = "frame frames frameidx frameindex framenumber frameno videoframe index unnamed0"
 _TIME = "time times timesec seconds timestamp"
 _ASIDE = {"", *f"{_FRAME} {_TIME} {VIDEO_KEYS} comment comments note notes remark remarks".split()}
@@ -28,7 +38,7 @@ _FLAGS = {"": np.nan, "na": np.nan, "nan": np.nan, "true": 1.0, "false": 0.0}
 _FLAGS |= {f"{flag}{tail}": float(flag) for flag in "01" for tail in _TAILS}
 _FLAGS |= {f"-1{tail}": np.nan for tail in _TAILS}
 
-
+# %% ../../nbs/05_formats/04_frame_table.ipynb #e8fd3b14
 def _fits(header: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     "Whether `header` and the first rows `below` it are a table of 0 and 1."
     keys = [column_key(name) for name in header]
@@ -47,7 +57,7 @@ def _fits(header: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     fits = all(k in named for row in below for k, cell in enumerate(row) if cell)
     return fits and bool(flags) and all(cells <= _FLAGS.keys() and any(cells) for cells in flags)
 
-
+# %% ../../nbs/05_formats/04_frame_table.ipynb #97660dbc
 def frame_header(head: Rows) -> int:
     "The number of the row that names the columns of a table of 0 and 1; 0 if there is none."
     cells = list(head.values())
@@ -59,7 +69,7 @@ def frame_header(head: Rows) -> int:
     return 0
 
 
-def is_frame_table(file: LabelFile) -> bool:
+def is_frame_table(file: DataFile) -> bool:
     "Whether `file` is a table of 0 and 1."
     return bool(frame_header(file.head))
 
@@ -103,7 +113,7 @@ def _runs(on: NDArray[np.bool_], start: Any, stop: Any) -> list[tuple[int, int]]
     firsts, lasts = on & ~np.append(False, joined), on & ~np.append(joined, False)
     return list(zip(np.flatnonzero(firsts).tolist(), np.flatnonzero(lasts).tolist(), strict=True))
 
-
+# %% ../../nbs/05_formats/04_frame_table.ipynb #5afa6331
 def _behavior(name: str) -> tuple[str | None, str | None, str]:
     for separator in ":,":
         parts = [part.strip() for part in name.split(separator, 2)]
@@ -119,7 +129,7 @@ def _flag_columns(sheet: Sheet) -> dict[str, NDArray[np.float64]]:
         if column_key(title) in _ASIDE:
             continue
         if title in found:
-            raise DataError(f"{sheet.source} has two columns called '{title}'. Remove one.")
+            raise repeated_column(sheet.source, title)
         column = sheet.at(place)
         values = column.map({cell: _FLAGS.get(cell.lower(), -1) for cell in column.unique()})
         found[title] = values.to_numpy(float)
@@ -129,17 +139,17 @@ def _flag_columns(sheet: Sheet) -> dict[str, NDArray[np.float64]]:
     rest = [flags for title, flags in found.items() if title not in others]
     return others if others and rest and not (busy & (rest[0] == 1)).any() else found
 
-# %% ../../nbs/05_formats/04_frame_table.ipynb #720c14b3
+# %% ../../nbs/05_formats/04_frame_table.ipynb #c39c675c
 def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
     unit, start, stop, notes = _row_times(sheet)
     events, actions, known, columns = [], [], [], []
     rows = sheet.cells.index
     for title, flags in _flag_columns(sheet).items():
-        columns.append((*_behavior(title), not np.isnan(flags).all()))
-        if not columns[-1][3]:
+        behavior, filled = _behavior(title), not np.isnan(flags).all()
+        columns.append((*behavior, filled))
+        if not filled:
             notes.append(f"The column '{title}' is empty, and was left out.")
             continue
-        behavior = _behavior(title)
         actions.append(behavior[2])
         known.append(~np.isnan(flags))
         for first, last in _runs(flags == 1, start, stop):
@@ -162,12 +172,12 @@ def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
         columns=tuple(columns),
     )
 
-
+# %% ../../nbs/05_formats/04_frame_table.ipynb #4b20f031
 def frame_observations(sheet: Sheet) -> list[Observation]:
     "An observation for each video that a table of 0 and 1 names, or one if it names none."
-    return [_frame_observation(name, part) for name, part in sheet.split(VIDEO_KEYS)]
+    return [_frame_observation(name, part) for name, part in by_video(sheet)]
 
 
-def read_frame_table(file: LabelFile) -> list[Observation]:
+def read_frame_table(file: DataFile) -> list[Observation]:
     "The observations of a table of 0 and 1."
-    return file.tables(frame_header(file.head), frame_observations)
+    return read_sheet(file, frame_header(file.head), frame_observations)

@@ -22,16 +22,16 @@ _PARTS = (
     *("NOSE", "LEFT_EAR", "RIGHT_EAR", "BASE_NECK", "LEFT_FRONT_PAW", "RIGHT_FRONT_PAW"),
     *("CENTER_SPINE", "LEFT_REAR_PAW", "RIGHT_REAR_PAW", "BASE_TAIL", "MID_TAIL", "TIP_TAIL"),
 )
-_LEAST = 0.3
+_MIN_CONFIDENCE = 0.3
 
-
+# %% ../../nbs/05_formats/13_jabs.ipynb #b968ef69
 def _detections(group: Any, path: Path) -> Detections:
     shape = need_array(group, "points").shape[:-2][:2]
     grid = (shape[0], math.prod(shape[1:]))
     check_size(*grid, len(_PARTS), path)
     xy = need_array(group, "points", *shape, 12, 2)[()].reshape(*grid, 12, 2)[..., ::-1]
     sure = need_array(group, "confidence", *shape, 12)[()].reshape(*grid, 12)
-    xy = np.where(((sure > _LEAST) & xy.any(-1))[..., None], xy.astype(np.float32), np.nan)
+    xy = np.where(((sure > _MIN_CONFIDENCE) & xy.any(-1))[..., None], xy.astype("f4"), np.nan)
     seen = kept = ~np.isnan(xy).all((2, 3))
     if declared := "instance_embed_id" in group:
         ids = need_array(group, "instance_embed_id", *grid)[()]
@@ -58,7 +58,7 @@ def _detections(group: Any, path: Path) -> Detections:
         pix_per_cm=round(1 / cm_per_pixel, 4) if 0 < cm_per_pixel < math.inf else None,
     )
 
-
+# %% ../../nbs/05_formats/13_jabs.ipynb #1e0328e5
 def is_jabs(file: DataFile) -> bool:
     return file.holds(lambda opened: "poseest" in set(opened))
 

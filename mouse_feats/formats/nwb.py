@@ -28,9 +28,10 @@ from mouse_feats.formats.data_file import (
 )
 from mouse_feats.formats.detections import (
     Detections,
-    NoPoints,
     Samples,
     frame_numbers,
+    left_out,
+    no_points,
     place_samples,
 )
 
@@ -126,7 +127,7 @@ def _film_start(file: Any) -> float:
         return float(need_array(films[0], "timestamps", None)[0])
     return float(need_array(films[0], "starting_time")[()]) if "starting_time" in films[0] else 0.0
 
-
+# %% ../../nbs/05_formats/14_nwb.ipynb #8384f726
 def _clock(
     times: NDArray[np.float64], tracker: str, start: float, path: Path
 ) -> tuple[Samples, str]:
@@ -161,11 +162,11 @@ def _animals(groups: dict[str, Any], path: Path) -> tuple[list[str], list[_Anima
             names.append(name or f"mouse{len(names) + 1}")
             found.append({part: _series(series[one], count, path) for one, part in parts.items()})
     if not found:
-        raise NoPoints(f"{path} holds no points. Track the video again, or leave it out.")
+        raise no_points(path)
     kept = [k for k, is_object in enumerate(_find_objects(found)) if not is_object]
     objects = [name for k, name in enumerate(names) if k not in kept]
-    note = f"These are objects of the arena, not animals, and were left out: {listed(objects)}."
-    return [names[k] for k in kept], [found[k] for k in kept], [note] * bool(objects)
+    notes = left_out("These are objects of the arena, not animals, and", objects)
+    return [names[k] for k in kept], [found[k] for k in kept], list(notes)
 
 # %% ../../nbs/05_formats/14_nwb.ipynb #48946cb1
 def _detections(file: Any, path: Path) -> Detections:

@@ -136,7 +136,7 @@ def _who(one: Observation) -> set[str | None]:
     unnamed = one.source.stem.casefold() if one.subject_in_name else None
     return {agent.casefold() if agent else unnamed for agent in agents} or {None}
 
-
+# %% ../../nbs/05_formats/02_observations.ipynb #07a2d7ea
 def join_observations(observations: Sequence[Observation]) -> Observation:
     "One observation of `observations` that score different subjects of one video."
     if len(observations) == 1:

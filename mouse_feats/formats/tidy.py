@@ -15,36 +15,35 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError, listed
 from ..data.tracks import check_size
-from .data_file import DataFile, column_key
+from .data_file import DataFile, column_key, repeated_column
 from .detections import Detections, frame_numbers
 from mouse_feats.formats.pose_tables import (
     Header,
     as_codes,
     as_floats,
-    left_out,
-    named_header,
+    find_header,
+    has_header,
     read_columns,
+    unread_columns,
 )
 
-# %% ../../nbs/05_formats/10_tidy.ipynb #95f8fcdc
+# %% ../../nbs/05_formats/10_tidy.ipynb #cbcd8b18
 _ROLES = {
-    "frame": ("videoframe", "frame", "frameidx", "frameindex", "framenumber"),
-    "animal": (
-        *("mouseid", "mouse", "animal", "animalid", "individual", "individuals", "subject"),
-        *("identity", "track", "trackname", "trackid", "id"),
-    ),
-    "part": ("bodypart", "bodyparts", "keypoint", "keypoints", "node", "part"),
-    "x": ("x",),
-    "y": ("y",),
-    "confidence": ("confidence", "likelihood", "score"),
-    "video": ("video", "videoid", "videoname", "videopath"),
+    "frame": "videoframe frame frameidx frameindex framenumber",
+    "animal": "mouseid mouse animal animalid individual individuals subject "
+    "identity track trackname trackid id",
+    "part": "bodypart bodyparts keypoint keypoints node part",
+    "x": "x",
+    "y": "y",
+    "confidence": "confidence likelihood score",
+    "video": "video videoid videoname videopath",
 }
 
 
 def find_roles(names: Sequence[str]) -> dict[str, int]:
     "The column that plays each role."
     keys = [column_key(name) for name in names]
-    found = {role: [keys.index(w) for w in words if w in keys] for role, words in _ROLES.items()}
+    found = {r: [keys.index(w) for w in words.split() if w in keys] for r, words in _ROLES.items()}
     return {role: columns[0] for role, columns in found.items() if columns}
 
 # %% ../../nbs/05_formats/10_tidy.ipynb #645c70fb
@@ -56,7 +55,7 @@ def read_rows(
     text = [*text, *(roles[role] for role in ["video"] if role in roles)]
     used, keys = {roles["frame"], *numbers, *text}, [column_key(name) for name in header.names]
     if twice := [k for k in used if keys.count(keys[k]) > 1]:
-        raise DataError(f"{path} has two columns called '{header.names[twice[0]]}'. Remove one.")
+        raise repeated_column(path, header.names[twice[0]])
     table = read_columns(header, roles["frame"], numbers, text)
     frame = frame_numbers(table[str(roles["frame"])].to_numpy(), path)
     videos = as_codes(table[str(roles["video"])], False)[1] if "video" in roles else []
@@ -65,32 +64,29 @@ def read_rows(
     film = next((name for name in videos if not name.isdigit()), None)
     # SLEAP also scores each whole detection, which says nothing more about its points.
     scores = re.compile(r"(inst\d+)?(instance|track|tracking)?score")
-    rest = [name for k, name in enumerate(header.names) if k not in used]
-    return table, frame, film, left_out(n for n in rest if not scores.fullmatch(column_key(n)))
+    rest = (n for k, n in enumerate(header.names) if not (k in used or scores.fullmatch(keys[k])))
+    return table, frame, film, unread_columns(rest)
 
 # %% ../../nbs/05_formats/10_tidy.ipynb #f6052a2a
-def _header(file: DataFile) -> Header | None:
-    return named_header(file, lambda row: {"frame", "part", "x", "y"} <= set(find_roles(row)))
+def _fits(names: Sequence[str]) -> bool:
+    return {"frame", "part", "x", "y"} <= find_roles(names).keys()
 
 
 def is_tidy(file: DataFile) -> bool:
-    return _header(file) is not None
+    return has_header(file, _fits)
 
 
 def read_tidy(file: DataFile) -> Detections:
     "The detections in a table with a row for each point."
-    header, path = _header(file), file.path
-    assert header is not None
+    header, path = find_header(file, _fits), file.path
     roles = find_roles(header.names)
     numbers = [roles[role] for role in ("x", "y", "confidence") if role in roles]
     text = [roles[role] for role in ("animal", "part") if role in roles]
     table, frame, film, notes = read_rows(header, numbers, text)
-    track, names = (
-        as_codes(table[str(roles["animal"])], True)
-        if "animal" in roles
-        else (np.full(len(frame), -1), [])
-    )
-    part, parts = as_codes(table[str(roles["part"])], False)
+    track, names = np.full(len(frame), -1), list[str]()
+    if "animal" in roles:
+        track, names = as_codes(table[str(roles["animal"])], ordered=True)
+    part, parts = as_codes(table[str(roles["part"])], ordered=False)
     if part.min() < 0:
         raise DataError(f"{path} names no body part in frame {frame[part.argmin()]}. Fill it in.")
     _, first, row = np.unique(frame * (len(names) + 1) + track + 1, True, True)
