@@ -25,7 +25,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from mouse_feats.batching.decoders import _decode_file
-from mouse_feats.batching.shard_stream import _deal, read_shard
+from mouse_feats.batching.shard_reader import read_shard
+from mouse_feats.batching.shard_stream import _deal
 from mouse_feats.batching.shard_writer import write_shards
 from mouse_feats.batching.shards import shard_loader
 from mouse_feats.core.errors import DataError, DataWarning

@@ -42,9 +42,8 @@ def _by_class(given: _Configs | None, name: str) -> dict[str, DatasetConfig]:
         return {}
     if isinstance(given, DatasetConfig):
         return given.split_by_cls()
-    if not isinstance(given, Mapping) or not all(
-        isinstance(c, DatasetConfig) for c in given.values()
-    ):
+    configs = given.values() if isinstance(given, Mapping) else [given]
+    if not all(isinstance(config, DatasetConfig) for config in configs):
         raise DataError(f"{name} must be a DatasetConfig, or a dict of them by class.")
     return {
         cls: config.resolve(config, datapath={cls: config.datapath[UNNAMED_CLASS]})
@@ -53,7 +52,7 @@ def _by_class(given: _Configs | None, name: str) -> dict[str, DatasetConfig]:
         for cls, config in given.items()
     }
 
-
+# %% ../../nbs/02_batching/03_data_module.ipynb #ec1ee8a2
 class DataModule(_Base):
     """Loaders that read a file for each sample, in their workers.
 
@@ -111,7 +110,8 @@ class DataModule(_Base):
             config, recipe, train=train, seed=self.seed, start_method=self.start_method
         )
 
-    def _train_loader(self, epoch: int | None) -> DataLoader[Any]:
+    def batches(self, epoch: int | None) -> DataLoader[Any]:
+        "The training loader, set to serve `epoch` next: the `batches` that `training.fit` takes."
         if self.train_config is None:
             raise DataError("This DataModule has nothing to train on. Give it a train_config.")
         made_for = (self.train_config.model_dump(), self.seed, get_rank(), get_world_size())
@@ -126,11 +126,7 @@ class DataModule(_Base):
         "The training loader, of all classes. Each pass over it is the next epoch."
         # A resumed Trainer starts the workers before it tells the sampler the epoch.
         trainer = getattr(self, "trainer", None)
-        return self._train_loader(trainer.current_epoch if trainer else None)
-
-    def batches(self, epoch: int) -> DataLoader[Any]:
-        "The training loader, set to serve `epoch` next: the `batches` that `training.fit` takes."
-        return self._train_loader(epoch)
+        return self.batches(trainer.current_epoch if trainer else None)
 
     def val_dataloader(self) -> dict[str, DataLoader[Any]]:
         "A loader for each class, if any. Between them, the ranks see each sample exactly once."

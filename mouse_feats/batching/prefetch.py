@@ -43,7 +43,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     "`batch` with its tensors on `device`, through any dicts, lists, tuples and dataclasses."
     return _map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), batch)
 
-
+# %% ../../nbs/02_batching/04_prefetch.ipynb #6aa038ad
 def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
@@ -51,10 +51,7 @@ def _channels_last(x: Tensor) -> Tensor:
 def _pinned(x: Tensor) -> Tensor:
     return x.pin_memory() if x.device.type == "cpu" and x.layout == torch.strided else x
 
-# %% ../../nbs/02_batching/04_prefetch.ipynb #6aa038ad
-_END = object()
-
-
+# %% ../../nbs/02_batching/04_prefetch.ipynb #d401b0e0
 def _hand_over(batch: Any, ready: torch.cuda.Event, device: torch.device) -> None:
     "Make `batch`, which a side stream is filling, safe to use on the current stream."
     stream = torch.cuda.current_stream(device)
@@ -69,15 +66,7 @@ def _spare_forked_workers() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)
 
-
-def _end_pass(batches: Iterator[Any]) -> None:
-    if isinstance(batches, Generator):
-        batches.close()
-    # A DataLoader's workers stop when its iterator is freed, which an error's traceback prevents.
-    elif hasattr(batches, "_shutdown_workers") and not getattr(batches, "_persistent_workers", 0):
-        batches._shutdown_workers()
-
-
+# %% ../../nbs/02_batching/04_prefetch.ipynb #a0cbc5c5
 def _keep_to_one_core(thread: ThreadPoolExecutor) -> None:
     """Torch's operations in `thread` would start a second team of OpenMP threads. With more threads
     than cores, both teams sleep between operations, which slows small ones severalfold."""
@@ -86,6 +75,17 @@ def _keep_to_one_core(thread: ThreadPoolExecutor) -> None:
         thread.submit(torch.get_num_threads).result()  # its first use would undo the setting
         thread.submit(torch.set_num_threads, 1).result()
         torch.set_num_threads(count)  # for threads that start later
+
+# %% ../../nbs/02_batching/04_prefetch.ipynb #c7600a55
+def _end_pass(batches: Iterator[Any]) -> None:
+    if isinstance(batches, Generator):
+        batches.close()
+    # A DataLoader's workers stop when its iterator is freed, which an error's traceback prevents.
+    elif hasattr(batches, "_shutdown_workers") and not getattr(batches, "_persistent_workers", 0):
+        batches._shutdown_workers()
+
+# %% ../../nbs/02_batching/04_prefetch.ipynb #a39e688f
+_END = object()
 
 
 class DataPrefetcher:
