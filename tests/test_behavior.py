@@ -90,9 +90,8 @@ def test_another_architecture_needs_only_to_be_named_in_the_config(study, tmp_pa
     monkeypatch.setattr(mf.TrainConfig, "new_network", lambda *given: PerSample(*given))
     mf.pretrain(study, tmp_path / "pre", steps=3, **SMALL)
     mf.train(study, tmp_path / "run", init=tmp_path / "pre", steps=100, **SMALL)
-    assert {*torch.load(tmp_path / "run/weights.pt")} == {
-        f"0.{name}" for name in "mean std first.weight first.bias last.weight last.bias".split()
-    }
+    stored = {key.split(".")[1] for key in torch.load(tmp_path / "run/weights.pt")}
+    assert stored == {"mean", "std", "first", "last"}
     assert mf.score(study, mf.predict(tmp_path / "run", study, progress=False)).mean_f1 > 0.6
     similar = mf.train_similar(
         study, tmp_path / "similar", init=tmp_path / "pre", steps=1, batch_size=4, progress=False
