@@ -60,7 +60,7 @@ CASES = {
         "export out/x ../../none.csv --out read",
     ),
     "simulate": Case(
-        "mf.simulate_dataset('out/x', videos_per_lab=1, test_videos_per_lab=1, seconds=1,",
+        "mf.simulate_dataset('out/x', videos_per_lab=1, test_videos_per_lab=0, seconds=1,",
         "",
         "seed=1)",
         "check out/x",
@@ -406,6 +406,8 @@ def test_killed_at_every_rename_and_deletion(lab, name, over):
         states.append(state)
         if left not in (before, after) and CASES[name].reader:
             assert_refused(run(CASES[name].reader, folder), "is incomplete")
+        if left == after and not (marks or CASES[name].old):
+            continue  # it is whole, and this command replaces nothing
         finish_after_a_kill(command, folder)
         assert results(folder) == after
         assert not [*folder.rglob("*.partial*"), *folder.rglob("UNFINISHED-*")]

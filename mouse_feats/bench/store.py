@@ -31,7 +31,7 @@ from ..data.writer import write_dataset
 from ..lookup import DEFAULT_BODYPARTS
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.rows import row_width
-from ..lookup.store import check_room
+from ..lookup.store import check_device_memory
 
 # %% ../../nbs/12_bench/04_store.ipynb #c4c00e9a
 _DISTINCT = 4
@@ -112,7 +112,7 @@ def bench_store(
     if min(videos, frames, batch_size, repeats) < 1:
         raise DataError("Videos, frames, the batch size and repeats must each be at least 1.")
     chosen, animal_frames = pick_device(device), 2 * videos * frames
-    check_room(4 * row_width(len(DEFAULT_BODYPARTS)) * animal_frames, chosen)
+    check_device_memory(4 * row_width(len(DEFAULT_BODYPARTS)) * animal_frames, chosen)
     sizes = {"videos": videos, "frames": frames, "batch_size": batch_size, "repeats": repeats}
     with tempfile.TemporaryDirectory() as root:
         _write_corpus(Path(root), videos, frames, seed)

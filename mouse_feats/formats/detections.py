@@ -103,7 +103,7 @@ def _without_placeholders(
     x[lost] = y[lost] = np.nan
     notes = found.notes
     if count := np.count_nonzero(lost) - np.count_nonzero(empty):
-        notes += (f"{count:,} points written as (0, 0) or -1 count as missing.",)
+        notes += (f"Points written as (0, 0) or -1 count as missing: {count:,}.",)
     if any(found.crop_corner):
         xy += found.crop_corner
     return replace(found, xy=xy, confidence=sure, notes=notes), lost

@@ -36,7 +36,7 @@ from mouse_feats.lookup.store import (
     TrackIndex,
     TrackStore,
     allocate_rows,
-    check_room,
+    check_device_memory,
     free_memory,
     named_mice,
     store_shape,
@@ -251,7 +251,7 @@ def cached_store(
             if store is None:
                 builder = StoreBuilder(videos, bodyparts, progress)
                 if device.type != "cpu":
-                    check_room(builder.nbytes, device)
+                    check_device_memory(builder.nbytes, device)
                 _write(path, builder, sources)
                 store = _open(path)
     if store is None:
