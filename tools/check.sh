@@ -14,4 +14,4 @@ python tools/lint_css.py $assets/*.css
 mypy
 lint-imports
 python tools/nb.py test --flags "$flags"
-pytest -n 2 --dist loadfile -m "$marks"
+pytest -n 2 --dist worksteal -m "$marks"
