@@ -395,6 +395,22 @@ def test_ranks_share_results_errors_and_metrics_in_one_group_after_another(start
     assert succeed(*srun(start, "-c", TOGETHER)) == ["rank  0\n" * 2, ""]
 
 
+LEAVES_NO_THREAD = """
+import pathlib, torch
+from mouse_feats.training import process_group
+
+with process_group("cpu"):
+    import torch.distributed.nn  # as making an optimiser does
+print([p for p in pathlib.Path("/proc/self/task").glob("*/comm") if "gloo" in p.read_text()])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_group_leaves_no_thread_to_abort_the_exit(start):
+    assert succeed(*srun(start, "-c", LEAVES_NO_THREAD))[0] == "[]\n"
+
+
 FAILS_ONCE = """
 import os, pathlib, sys, time, torch
 from mouse_feats.training import process_group

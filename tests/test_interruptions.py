@@ -380,7 +380,7 @@ def finish_after_a_kill(command, folder):
     code, lines = run(command, folder)
     if code and "--overwrite" in lines[0]:
         code, lines = run(f"{command} --overwrite", folder)
-    assert code == 0, lines
+    assert code == 0 or "holds a dataset already" in lines[0], lines  # a finished simulation
 
 
 @trials(quick=QUICK)
@@ -406,8 +406,6 @@ def test_killed_at_every_rename_and_deletion(lab, name, over):
         states.append(state)
         if left not in (before, after) and CASES[name].reader:
             assert_refused(run(CASES[name].reader, folder), "is incomplete")
-        if left == after and not (marks or CASES[name].old):
-            continue  # it is whole, and this command replaces nothing
         finish_after_a_kill(command, folder)
         assert results(folder) == after
         assert not [*folder.rglob("*.partial*"), *folder.rglob("UNFINISHED-*")]

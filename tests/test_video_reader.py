@@ -394,7 +394,7 @@ def test_indexing_does_not_disturb_a_loop(video):
     assert seen == [[n, 40] for n in range(N)]
 
 
-REAL = ["small_robot_3_frame", "small_robot", "centered_pair_low_quality", "clip"]
+REAL = ["small_robot_3_frame", "small_robot", "centered_pair_low_quality", "clip", "two_mice"]
 
 
 def digest(frame):

@@ -107,7 +107,10 @@ def _failure(passed: _Counts, every: _Counts, hz: float) -> str:
     lucky = (table * np.log(table / guessed)).sum() < np.log(20)
     if f1 - chance >= (1 - chance) * (0.25 if lucky else LEAST_SKILL):
         return ""
-    return f"its held-out F1 is {f1:.2f}, and chance gives {chance:.2f}"
+    few = ", which so few labels cannot tell apart" * bool(
+        f1 - chance >= (1 - chance) * LEAST_SKILL
+    )
+    return f"its held-out F1 is {f1:.2f}, and chance gives {chance:.2f}{few}"
 
 # %% ../../nbs/09_behavior/04_tuning.ipynb #984d16d6
 _SECONDS_TO_TRUST = 30  # of an action, for a lab's own threshold to count as much as the pooled

@@ -145,7 +145,8 @@ def _videos(
                 raise DataError("Video files have no split. Leave it out, or give a dataset.")
             return _films(given, table := read_bouts(bouts), source), table
     dataset = open_split(given, split, "test")
-    if len(table := join_bouts(dataset, bouts, warn=False).bouts):
+    joined = join_bouts(dataset, bouts, warn=False)
+    if len(table := joined.bouts) and not joined.are_labels:  # warn only of the videos with bouts
         table = join_bouts(dataset.subset(table["video_id"].unique().tolist()), bouts).bouts
     if "video_name" in table:
         names = table["video_id"].map({video.video_id: video.name for video in dataset})

@@ -10,6 +10,7 @@ __all__ = ['Launcher', 'find_place', 'ProcessInfo', 'meeting_address', 'init_dis
 import builtins
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import os
@@ -200,6 +201,8 @@ def _join(info: ProcessInfo, url: str | None, timeout: float) -> None:
     if cuda:
         torch.cuda.set_device(info.device)
         options["device_id"] = info.device
+    # Imported any later, this would keep the group and its threads alive, which can abort the exit.
+    importlib.import_module("torch.distributed.nn")
     try:
         if url and url.startswith("file://"):
             options["init_method"] = url
