@@ -26,17 +26,24 @@ def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ values >> np.uint64(31)
 
 # %% ../../nbs/04_data/06_identity.ipynb #b1d0cd54
+def _bits(points: NDArray[np.float32]) -> NDArray[np.uint64]:
+    "The x and y of each point as one number."
+    return np.ascontiguousarray(np.nan_to_num(points), np.float32).view(np.uint64)[..., 0]
+
+
 def _hash_steps(xy: NDArray[np.float32]) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
     "The hashes [frames, mice, parts] of the steps in a sample of frames, and which of them move."
     order = _scramble(np.arange(1, len(xy), dtype=np.uint64))
-    frames = np.argsort(order)[:_FRAMES]
+    frames = (
+        np.argpartition(order, _FRAMES)[:_FRAMES] if len(order) > _FRAMES else np.argsort(order)
+    )
     here, there = xy[frames], xy[frames + 1]
     moved, whole = np.abs(there - here).sum(-1) > 0, (here == here.round()).all(-1)
-    hashes = order[frames, None, None]
-    for later in range(14 if (moved & whole).any() else 2):
-        points = np.nan_to_num(xy.take(frames + later, 0, mode="clip"))
-        bits = np.ascontiguousarray(points, np.float32).view(np.uint64)[..., 0]
-        hashes = np.where(whole | (later < 2), _scramble(hashes ^ bits), hashes)
+    hashes = _scramble(_scramble(order[frames, None, None] ^ _bits(here)) ^ _bits(there))
+    at = step, mouse, part = np.nonzero(moved & whole)
+    for later in range(2, 14):
+        points = xy[np.minimum(frames[step] + later, len(xy) - 1), mouse, part]
+        hashes[at] = _scramble(hashes[at] ^ _bits(points))
     return hashes, moved
 
 # %% ../../nbs/04_data/06_identity.ipynb #49b5113d
