@@ -438,14 +438,8 @@ def test_ethovision_exports(tmp_path, form, unit, cm):
             path, [[str(c).replace(".", ",") for c in row] for row in rows], "cp1252", delimiter=";"
         )
     elif form == "txt":
-        save(
-            path,
-            rows,
-            "utf-16",
-            delimiter=";",
-            quoting=csv.QUOTE_NONNUMERIC,
-            lineterminator=";\r\n",
-        )
+        save(path, rows, "utf-16", delimiter=";", quoting=csv.QUOTE_NONNUMERIC)
+        path.write_text(path.read_text("utf-16").replace("\n", ";\n"), "utf-16", newline="\r\n")
     else:
         save(path, rows)
     pose, (labels,) = read_pose(path), read_observations(path)

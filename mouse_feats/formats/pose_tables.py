@@ -72,7 +72,7 @@ def _fast(header: Header, types: dict[int, Any], key: int | None) -> pa.Table | 
         return None
     encoding = codecs.lookup(sample.encoding).name.removesuffix("-sig")
     first = dict(islice(((k, row) for k, row in sample.rows.items() if k > header.end), 30))
-    with contextlib.suppress(pa.ArrowException, UnicodeError), pa.OSFile(str(path)) as file:
+    with contextlib.suppress(pa.ArrowException, UnicodeError), pa.memory_map(str(path)) as file:
         table = arrow_csv.read_csv(
             file,
             arrow_csv.ReadOptions(

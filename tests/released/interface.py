@@ -116,7 +116,7 @@ def flags(parser):
             facts += [f"{flag} takes {kind}" for kind in TAKES.get(action.type, ())]
             if action.default not in (None, argparse.SUPPRESS):
                 facts.append(f"{flag} is {action.default!r} by default")
-        required += spellings[-1:] * action.required
+        required += spellings[-1:] * (action.required and action.nargs != "*")
     yield parser.prog, [*facts, f"requires({' '.join(sorted(required))})"]
 
 
