@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'check_whole', 'repair', 'atomic_file', 'written_together', 'move_in', 'delete', 'draft_folder',
-           'move_files', 'sole_writer', 'write_json', 'check_stamp', 'read_json', 'release']
+           'move_files', 'sole_writer', 'write_json', 'check_stamp', 'read_json', 'read_run_json', 'damaged_run',
+           'release']
 
 # %% ../../nbs/00_core/01_files.ipynb #a11911d3
 import contextlib
@@ -361,6 +362,20 @@ def read_json(path: PathLike, kind: str, version: int) -> dict[str, Any]:
         raise DataError(f"{path} is damaged ({error}). Restore it, or make it again.") from error
     check_stamp(content, path, kind, version)
     return content
+
+# %% ../../nbs/00_core/01_files.ipynb #c113eb69
+def read_run_json(folder: PathLike, kind: str, version: int, command: str) -> dict[str, Any]:
+    "Read the `run.json` that `command` wrote into `folder` when it finished."
+    check_whole(path := Path(folder, "run.json"))
+    if not path.is_file():
+        raise DataError(f"{folder} holds no finished run. Give the --out folder of `{command}`.")
+    return read_json(path, kind, version)
+
+
+def damaged_run(folder: PathLike, error: Exception) -> DataError:
+    "What to raise if using the content of the run in `folder` ended in `error`."
+    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+    return DataError(f"{folder} is damaged ({cause}). Restore it, or train again.")
 
 # %% ../../nbs/00_core/01_files.ipynb #5a6601af
 def release() -> str:

@@ -10,7 +10,6 @@ __all__ = ['LEAST_SKILL', 'MAYBE_KNOWN_ANIMALS', 'RUN_VERSION', 'RunLike', 'Rule
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
@@ -20,7 +19,7 @@ from pydantic import Field
 
 from ..core.config import Config
 from ..core.errors import DataError
-from ..core.files import PathLike, check_whole, read_json, release
+from ..core.files import PathLike, damaged_run, read_run_json, release
 from ..data.identity import Identity
 from ..data.provenance import Provenance, Searched
 from ..scoring.scores import Scores
@@ -258,15 +257,11 @@ def _described(run: RunLike) -> tuple[RunRecord, str]:
 
     if not isinstance(run, str | os.PathLike):
         return with_methods(run.record)
-    check_whole(path := Path(run, "run.json"))
-    if not path.is_file():
-        raise DataError(f"{run} holds no finished run. Give the --out folder of `train`.")
-    content = read_json(path, "run", RUN_VERSION)
+    content = read_run_json(run, "run", RUN_VERSION, "train")
     try:
         return with_methods(RunRecord.parse(content))
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
-        raise DataError(f"{run} is damaged ({cause}). Restore it, or train again.") from error
+        raise damaged_run(run, error) from error
 
 # %% ../../nbs/08_review/03_run_record.ipynb #ec6b0383
 def run_provenance(

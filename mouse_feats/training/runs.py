@@ -24,11 +24,11 @@ from ..core.errors import DataError, DataWarning
 from mouse_feats.core.files import (
     PathLike,
     atomic_file,
-    check_whole,
+    damaged_run,
     delete,
     draft_folder,
     move_in,
-    read_json,
+    read_run_json,
     repair,
     sole_writer,
     write_json,
@@ -77,11 +77,7 @@ def reading_run(
 
     Whatever goes wrong in the block is reported as damage, and it may draw random numbers freely.
     """
-    path, weights = Path(folder, "run.json"), Path(folder, "weights.pt")
-    check_whole(path)
-    if not path.is_file():
-        raise DataError(f"{folder} holds no finished run. Give the --out folder of `{command}`.")
-    content = read_json(path, kind, version)
+    content, weights = read_run_json(folder, kind, version, command), Path(folder, "weights.pt")
     try:
         stored = weights.read_bytes()
     except OSError as error:
@@ -98,8 +94,7 @@ def reading_run(
         with torch.random.fork_rng([]):
             yield content, torch.load(io.BytesIO(stored), "cpu", weights_only=True)
     except Exception as error:  # torch raises many kinds for a file that is not plain tensors
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
-        raise DataError(f"{folder} is damaged ({cause}). Restore it, or train again.") from error
+        raise damaged_run(folder, error) from error
 
 # %% ../../nbs/03_training/09_runs.ipynb #ecf5a97f
 def _replace_run(out: Path) -> None:
