@@ -17,9 +17,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 
 from .config import TrainConfig
@@ -33,7 +32,7 @@ from ..data.dataset import Dataset
 from ..data.identity import identify
 from ..data.presence import presence
 from ..data.spans import Span, common_spans
-from ..data.tracks import Points
+from ..data.tracks import Points, without_unsure
 from ..data.video import Video
 from ..formats.naming import part_names
 from ..formats.options import ImportConfig, among, fold, renamed
@@ -56,8 +55,8 @@ class Surveyed(Video):
             names = tuple(self.renamed.get(part, part) for part in stored.bodyparts)
             points = replace(points, bodyparts=names)
         if cut := self.min_confidence and stored.confidence is not None:
-            unsure = np.less(cast(Any, stored.confidence), np.float32(self.min_confidence))
-            x, y = (np.where(unsure, np.float32("nan"), values) for values in (points.x, points.y))
+            x = without_unsure(stored.x, stored.confidence, self.min_confidence)
+            y = without_unsure(stored.y, stored.confidence, self.min_confidence)
             points = replace(points, x=x, y=y)
         if "present" not in vars(self):  # fill the cached properties, which would each read again
             tracks = replace(stored, confidence=None).dense()

@@ -17,7 +17,7 @@ from .bouts import Behavior
 from .clock import Clock
 from .join import Joined
 from .spans import Span, common_spans, merge_spans
-from .tracks import Tracks
+from .tracks import Tracks, without_unsure
 from .video import Video
 
 # %% ../../nbs/04_data/14_presence.ipynb #06827c45
@@ -107,9 +107,7 @@ def watched(
     if not by_model(joined):
         whole = video.scored if joined.are_labels else [(0, video.n_frames)]
         return {behavior: list(whole) for behavior in behaviors}
-    cut = joined.provenance.importing.get("min_confidence") if joined.provenance else None
-    if cut and tracks.confidence is not None:
-        unsure = (tracks.confidence < np.float32(cut))[..., None]
-        tracks = replace(tracks, xy=np.where(unsure, np.float32("nan"), tracks.xy))
+    cut = joined.provenance.importing.get("min_confidence", 0) if joined.provenance else 0
+    tracks = replace(tracks, xy=without_unsure(tracks.xy, tracks.confidence, cut))
     there = {k: _to_the_ends(spans, video) for k, spans in presence(tracks, video.clock).items()}
     return {b: common_spans(there.get(b.agent, []), there.get(b.target, [])) for b in behaviors}

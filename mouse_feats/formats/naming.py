@@ -20,7 +20,7 @@ import numpy as np
 
 from ..core.errors import DataError, listed
 from ..data.bouts import Behavior, mouse_number
-from ..data.tracks import Tracks, check_size
+from ..data.tracks import Tracks, check_size, without_unsure
 from .boris import NO_SUBJECT
 from .observations import Observation
 from .options import ImportConfig, among, fold, renamed
@@ -289,7 +289,5 @@ def tracks_of(
         xy = xy * np.array([stretch, 1], np.float32)
     if sure is not None:
         sure = chosen(sure)
-        if min_confidence:
-            xy = xy.copy()
-            xy[sure < np.float32(min_confidence)] = np.nan
+    xy = without_unsure(xy, sure, min_confidence)
     return Tracks(xy, tuple(cast.mice), tuple(parts.values()), sure)
