@@ -197,6 +197,22 @@ def test_with_no_record_a_silent_video_is_spoken_of(study):
         assert len(join_bouts(study, bouts[BOUT_COLUMNS]).videos) == 4
 
 
+def test_what_is_said_of_videos_with_no_row_is_kept_apart(tmp_path):
+    study = dataset(tmp_path / "study", [(name, walk(k)) for k, name in enumerate("abcd")])
+    loose = dataset(tmp_path / "loose", [(v.name, v.tracks().xy + 0.5) for v in study[:3]])
+    bouts = predicted(loose, quiet=[2]).query("video_id == 1")  # and video 3 has lost its bout
+    joined, alone = (join_bouts(videos, bouts, warn=False) for videos in (study, study[:1]))
+    assert len(joined.doubts) == 2
+    assert joined.row_doubts == alone.doubts
+    assert [doubt.rpartition(": ")[2] for doubt in joined.row_doubts] == ["a."]
+    assert joined.left_out == joined.notes != ()
+    bouts.attrs = {}
+    lost, assumed = (join_bouts(study, b, warn=False) for b in (bouts, bouts[BOUT_COLUMNS]))
+    assert lost.left_out == lost.doubts != ()
+    assert len(assumed.doubts) == 1
+    assert lost.row_doubts == assumed.row_doubts == assumed.left_out == ()
+
+
 def test_a_side_file_of_version_1_lends_no_bare_id_to_another_dataset(tmp_path):
     study = dataset(tmp_path / "study", [("c", walk(3)), ("d", walk(4)), ("a", walk(1))])
     loose = dataset(tmp_path / "loose", [("a", walk(1)), ("b", walk(2))])

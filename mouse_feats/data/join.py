@@ -8,7 +8,7 @@ __all__ = ['Match', 'find_video', 'find_animals', 'Joined', 'claimed_videos', 'j
 # %% ../../nbs/04_data/13_join.ipynb #19d2d675
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,6 +107,8 @@ class Joined:
     are_labels: bool  # the dataset's own
     notes: tuple[str, ...]
     doubts: tuple[str, ...]
+    row_doubts: tuple[str, ...]  # the doubts, naming only the videos that have rows
+    left_out: tuple[str, ...]  # the note or doubt that names the videos which `videos` lacks
 
     def flags(self, column: str) -> dict[int, bool]:
         "Whether each video is `trained_on`, or `out_of_fold`, as far as rows or provenance say."
@@ -117,7 +119,17 @@ class Joined:
         return flags
 
 
-_Doubts = defaultdict[str, list[object]]  # the start of a sentence, and the videos that end it
+# The start of a sentence, and the items that end it, each with the id of its video.
+_Doubts = defaultdict[str, list[tuple[int | None, object]]]
+
+
+def _sentences(doubts: _Doubts, ids: Container[int | None] | None = None) -> list[str]:
+    "`doubts` in words, about all videos or only those with `ids`."
+    return [
+        f"{start}: {listed(items)}."
+        for start, pairs in doubts.items()
+        if (items := [item for video_id, item in pairs if ids is None or video_id in ids])
+    ]
 
 # %% ../../nbs/04_data/13_join.ipynb #1e552ea2
 def claimed_videos(
@@ -163,7 +175,7 @@ def _animal_numbers(
     if match.by_tracks or all(old == new for old, new in animals.items()):
         return animals
     by_name = own.video_id != video.video_id
-    doubts[_NAMES_DISAGREE.format("names" if by_name else "ids")] += [video.video_id]
+    doubts[_NAMES_DISAGREE.format("names" if by_name else "ids")] += [(video.video_id,) * 2]
     return animals if by_name else {}
 
 # %% ../../nbs/04_data/13_join.ipynb #dfc44b51
@@ -231,14 +243,15 @@ def _join_video(
             "dataset and the split that they came from."
         )
     video, title = match.video, match.video.name or match.video.video_id
+    this = [(video.video_id, title)]
     own, rows = _renumbered(own, rows, video, _animal_numbers(own, rows, match, doubts))
     rows, wrong = _timed(rows, video, own.fps)
     if own.duration and abs(video.clock.seconds(own.n_frames or 0) / own.duration - 1) > 0.002:
-        doubts[_OTHER_CLOCK] += [title]
+        doubts[_OTHER_CLOCK] += this
     else:
-        doubts[_DISAGREE] += [f"video {title} from frame {frame}" for frame in wrong]
-    doubts[_OVERLAP] += [title] * ("trained_on" in rows and _overlap(rows))
-    doubts[_NAME_ALONE] += [title] * bool(own.identity and not match.by_tracks)
+        doubts[_DISAGREE] += [(video.video_id, f"video {title} from frame {k}") for k in wrong]
+    doubts[_OVERLAP] += this * ("trained_on" in rows and _overlap(rows))
+    doubts[_NAME_ALONE] += this * bool(own.identity and not match.by_tracks)
     return own, rows
 
 # %% ../../nbs/04_data/13_join.ipynb #8a827cb9
@@ -263,7 +276,7 @@ def _join_videos(
             )
         if own.video_id not in searched or searched[own.video_id].fps is None:
             searched[own.video_id] = own
-    doubts[_EMPTIED] += [k for k, own in searched.items() if own.n_bouts and k not in pieces]
+    doubts[_EMPTIED] += [(k, k) for k, own in searched.items() if own.n_bouts and k not in pieces]
     return pd.concat([table[:0], *pieces.values()]).sort_index(), searched
 
 # %% ../../nbs/04_data/13_join.ipynb #6c93af74
@@ -288,7 +301,7 @@ def _searched_by_people(
     labels, present = videos.bouts(), {*table["video_id"]}
     actions = sorted({*labels["action"]} - {*table["action"]})
     ids = sorted({*labels["video_id"][~labels["action"].isin(actions)]} - present)
-    doubts[_FILTERED] += [*actions, *(f"video {k}" for k in ids)]
+    doubts[_FILTERED] += [(None, action) for action in actions] + [(k, f"video {k}") for k in ids]
     found = {}
     for video in videos:
         if video.annotation_path.exists() or video.video_id in present:
@@ -339,10 +352,20 @@ def join_bouts(videos: Dataset, bouts: pd.DataFrame | PathLike, *, warn: bool = 
             "Give the dataset and the split that it came from."
         )
     notes = [f"{remark} {listed(ids)}."] * bool(ids)
-    said = [f"{doubt}: {listed(items)}." for doubt, items in doubts.items() if items]
+    left_out = () if remark == _ASSUMED else tuple(notes)
+    said, row_doubts = _sentences(doubts), tuple(_sentences(doubts, {*table["video_id"]}))
     if remark in (_LOST, _ASSUMED):
         notes, said = [], said + notes
     for doubt in said if warn else ():
         warnings.warn(doubt, DataWarning, stacklevel=3)
-    known = provenance, searched, edited, are_labels, tuple(notes), tuple(said)
+    known = (
+        provenance,
+        searched,
+        edited,
+        are_labels,
+        tuple(notes),
+        tuple(said),
+        row_doubts,
+        left_out,
+    )
     return Joined(videos.subset(kept), table, source, *known)

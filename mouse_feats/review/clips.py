@@ -10,6 +10,7 @@ import contextlib
 import math
 import operator
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path, PureWindowsPath
@@ -19,7 +20,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from ..core.errors import DataError, listed, suggest
+from ..core.errors import DataError, DataWarning, listed, suggest
 from mouse_feats.core.files import (
     PathLike,
     check_whole,
@@ -146,9 +147,9 @@ def _videos(
             return _films(given, table := read_bouts(bouts), source), table
     dataset = open_split(given, split, "test")
     joined = join_bouts(dataset, bouts, warn=False)
-    if len(table := joined.bouts) and not joined.are_labels:  # warn only of the videos with bouts
-        table = join_bouts(dataset.subset(table["video_id"].unique().tolist()), bouts).bouts
-    if "video_name" in table:
+    for doubt in () if joined.are_labels else joined.row_doubts:
+        warnings.warn(doubt, DataWarning, stacklevel=2)
+    if "video_name" in (table := joined.bouts):
         names = table["video_id"].map({video.video_id: video.name for video in dataset})
         table["video_name"] = names.fillna(table["video_name"])
     return {video.video_id: video for video in dataset}, table

@@ -154,7 +154,7 @@ def _in_dataset_terms(videos: Dataset, bouts: pd.DataFrame | PathLike) -> pd.Dat
         return table
     joined = join_bouts(videos, bouts, warn=False)
     for doubt in joined.doubts:
-        if not doubt.startswith("Left out"):  # this metric leaves no labelled video out
+        if doubt not in joined.left_out:  # this metric leaves no labelled video out
             _warn(doubt)
     searched = set(joined.videos.table["video_id"])
     if rest := [v.video_id for v in videos if v.video_id not in searched and v.bouts() is not None]:
