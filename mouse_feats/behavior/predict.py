@@ -15,7 +15,6 @@ from typing import Any, cast
 
 import pandas as pd
 import torch
-from tqdm import tqdm
 
 from .inference import behavior_evidence, decode
 from mouse_feats.behavior.preparation import (
@@ -31,6 +30,7 @@ from .version_1 import checksums
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, delete, written_together
+from ..core.progress import Progress
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path, side_file
 from ..data.dataset import Dataset
 from mouse_feats.data.provenance import (
@@ -176,7 +176,7 @@ def _row(video: Video, behavior: Behavior, start: int, stop: int, p: float) -> d
 # %% ../../nbs/09_behavior/10_predict.ipynb #7be19da8
 def _table(search: _Search, videos: Dataset, progress: bool) -> pd.DataFrame:
     run, notes = search.run, search.notes
-    bar = tqdm(range(len(videos)), "Predicting", unit="video", disable=not progress)
+    bar = Progress(range(len(videos)), "Predicting", unit="video", disable=not progress)
     searched, rows = zip(*(search(videos[k : k + 1]) for k in bar), strict=True)
     if len(notes[_NOTHING]) == len(videos) and not notes[_UNLEARNT]:
         causes = [f"{n}: {listed(dict.fromkeys(v))}. " for n, v in notes.items() if n != _NOTHING]

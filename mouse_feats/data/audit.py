@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
+from ..core.progress import Progress
 from . import tracking_errors
 from .bouts import Behavior
 from .dataset import BAD_ROW, Dataset, find_splits, videos_and_problems
@@ -311,7 +311,9 @@ def check_dataset(path: PathLike, split: str | None = None, *, progress: bool = 
     for name in sorted(splits, key=lambda name: name != "train") if split is None else [split]:
         videos, problems, counts[name] = videos_and_problems(root, name)
         found += [Finding("table", text, severity="error", split=name) for text in problems]
-        shown = tqdm(videos, name, unit="video", leave=False, disable=None if progress else True)
+        shown = Progress(
+            videos, name, unit="video", leave=False, disable=None if progress else True
+        )
         own = [_audit_video(video) for video in shown]
         found += [finding for one in own for finding in one.found]
         found += _coverage(name, [one for one in own if not one.video.fact(BAD_ROW)])

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import pandas as pd
-from tqdm import tqdm
 
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
+from ..core.progress import Progress
 from ..data.identity import first_copies
 from ..data.tracking_errors import read_swaps
 from ..data.video import Video
@@ -63,7 +63,7 @@ def _entries(
     entries, empty = [], {}
     # A model or a dataset that has several animals in one skeleton keeps them so.
     animals = maker.config.animals or (1 if find_animals(maker.config.skeleton) else None)
-    for pairing in tqdm(
+    for pairing in Progress(
         pairings, "Reading", unit="video", leave=False, disable=not progress or None
     ):
         with remarks.collecting():

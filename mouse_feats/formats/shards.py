@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from ..batching.shard_writer import read_metadata, write_shards
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
+from ..core.progress import Progress
 from ..data.bouts import UNKNOWN, Behavior, frame_states
 from ..data.dataset import Dataset, open_split
 from ..data.film import film_tracks, open_film
@@ -159,5 +159,7 @@ def shard_dataset(
     samples = (one for video in filmed for one in _samples(video, layout, every, size is not None))
     total = sum(len(range(0, length, every)) for length in lengths)
     about = {"split": dataset.split, "every": int(every), "layout": asdict(layout)}
-    with tqdm(samples, total=total, unit="frame", leave=False, disable=not progress or None) as bar:
+    with Progress(
+        samples, total=total, unit="frame", leave=False, disable=not progress or None
+    ) as bar:
         return write_shards(bar, out, max_samples=max_samples, overwrite=overwrite, metadata=about)

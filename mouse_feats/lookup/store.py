@@ -20,10 +20,10 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
 from ..core.errors import DataError, DataWarning, listed
 from ..core.memory import format_bytes, free_host_memory
+from ..core.progress import Progress
 from ..data.tracks import MAX_FRAMES, MAX_MICE, check_size, read_parquet
 from ..data.video import Video
 from .rows import LANES, compiled, pack_rows, row_width, unpack_rows
@@ -286,7 +286,7 @@ class StoreBuilder:
         hidden = None if self._progress is None else not self._progress
         try:
             results, total = pool.map(work, self._videos), len(self._videos)
-            return list(tqdm(results, title, total, leave=False, unit="video", disable=hidden))
+            return list(Progress(results, title, total, leave=False, unit="video", disable=hidden))
         finally:
             pool.shutdown(cancel_futures=True)
             pa.default_memory_pool().release_unused()

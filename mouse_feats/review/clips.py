@@ -18,7 +18,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from ..core.errors import DataError, DataWarning, listed, suggest
 from mouse_feats.core.files import (
@@ -30,6 +29,7 @@ from mouse_feats.core.files import (
     write_json,
     written_together,
 )
+from ..core.progress import Progress
 from ..data.bouts import Behavior, check_bouts, read_bouts
 from ..data.dataset import Dataset, is_dataset, open_split
 from ..data.join import join_bouts
@@ -219,7 +219,7 @@ def cut_clips(
     names = [_file_name(k, bout) for k, bout in enumerate(clips.to_dict("records"), 1)]
     clips["file"], spans = pd.Series(names, dtype=str), np.zeros((len(clips), 2), np.int64)
 
-    bar = tqdm(total=len(clips), unit="clip", leave=False, disable=not progress or None)
+    bar = Progress(total=len(clips), unit="clip", leave=False, disable=not progress or None)
     with bar, sole_writer(out) as folder, written_together():
         for name in _earlier_clips(folder, names, overwrite) - set(names):
             delete(folder / name)

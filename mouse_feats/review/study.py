@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
+from ..core.progress import Progress
 from ..data.bouts import Behavior, read_bouts
 from ..data.dataset import Dataset, open_split
 from ..data.facts import animal_name, fact_text
@@ -341,7 +341,7 @@ def load_study(
     joined, doubts = _kept(joined, actions, undirected), _Doubts(list)
     reading = _trials(joined, actions, undirected, doubts)
     bar: dict[str, Any] = {"unit": "video", "leave": False, "disable": not progress or None}
-    trials = tuple(tqdm(reading, "Reading", len(joined.videos), **bar))
+    trials = tuple(Progress(reading, "Reading", len(joined.videos), **bar))
     said = [*joined.notes, *joined.doubts, *_unknown_actions(joined, trials, actions)]
     said += _sentences(doubts)
     for sentence in said:

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from ..batching.collation import collate
 from ..batching.prefetch import DataPrefetcher
 from ..batching.shard_writer import write_shards
 from ..batching.shards import shard_loader
 from ..core.errors import DataError
+from ..core.progress import Progress
 from ..data.video import Video
 from .clips import Clip, clip_example, training_clips
 from .config import SeekerConfig
@@ -94,7 +94,9 @@ class SeekerData:
         seeds = itertools.count(config.seed * 2**32 + group.rank, group.world_size)
         scenes = _scenes(config, seeds, "train")
         chosen = (max(next(scenes), next(scenes), key=_events) for _ in range(count))
-        self._write("train", tqdm(chosen, "Rendering", count, unit="scene", disable=not progress))
+        self._write(
+            "train", Progress(chosen, "Rendering", count, unit="scene", disable=not progress)
+        )
         if not group.rank:
             for state, name in enumerate(STATES):
                 scenes = _scenes(config, itertools.count(state, len(STATES)), "val")
@@ -114,7 +116,9 @@ class SeekerData:
                 f"No video of {videos[0].root} shows a tracked animal for {config.frames} frames "
                 "at about 10 a second. See the warnings: short videos need fewer `frames`."
             )
-        shown = tqdm(itertools.chain([first], clips), "Cutting", unit="clip", disable=not progress)
+        shown = Progress(
+            itertools.chain([first], clips), "Cutting", unit="clip", disable=not progress
+        )
         samples = (_sample(clip.name, clip.video, clip.mask, clip.tracked) for clip in shown)
         write_shards(samples, self.folder / "video", max_samples=50)
 

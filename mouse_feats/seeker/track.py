@@ -19,7 +19,6 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning
@@ -31,6 +30,7 @@ from mouse_feats.core.files import (
     write_json,
     written_together,
 )
+from ..core.progress import Progress
 from ..data.bouts import BOUT_COLUMNS, write_bouts
 from ..data.clock import Clock
 from ..data.film import points_fit, some_points
@@ -59,7 +59,7 @@ def _follow(
     "For each of the frames `looked` at: x and y at the seeker's scale, certainty, and the flags."
     said = np.empty((len(looked), 3 + len(FLAGS)), np.float32)
     given = len(looked), query.mask, looked.index(frame)
-    with tqdm(None, "Following", len(looked), leave=False, disable=not progress or None) as bar:
+    with Progress(None, "Following", len(looked), leave=False, disable=not progress or None) as bar:
         for rows, seen, masks in follow_pieces(seeker, lambda s: query.reader[looked[s]], *given):
             said[rows] = torch.cat([seen.place, seen.certainty[:, None], seen.flags.sigmoid()], 1)
             windows = np.empty(len(masks), _WINDOW)
@@ -215,7 +215,9 @@ def seek_animal(
             about = {"video": film.path.name, "frame": int(frame), "width": query.width}
             write_json(folder / "seek.json", about, *_FORMAT)
             pictures = _overlay(film, table, looked, spill, scale)
-            shown = tqdm(pictures, "Drawing", len(film), leave=False, disable=not progress or None)
+            shown = Progress(
+                pictures, "Drawing", len(film), leave=False, disable=not progress or None
+            )
             write_video(shown, folder / "overlay.mp4", film.fps)
             write_bouts(hidden, folder / "hidden.csv")
             write_table(table, folder / "track.csv")

@@ -17,11 +17,11 @@ from typing import Any
 
 import pandas as pd
 import torch
-from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, sole_writer
+from ..core.progress import Progress
 from ..data.clock import Clock
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
@@ -129,7 +129,7 @@ def index_similar(
         (rows, regions), empty = existing(), []
         paths, clocks = ([out], _clocks(out)) if rows else ([], {})
         new = _number(source.entries, rows, out)
-        for k, entry in tqdm(new.items(), "Indexing", unit="video", disable=not progress):
+        for k, entry in Progress(new.items(), "Indexing", unit="video", disable=not progress):
             if not (path := parts / f"{header.model}-{entry.stamp}.h5").exists():
                 _write_part(path, run, header, source, k)
             with IndexFile(path) as part:

@@ -19,13 +19,13 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from ..batching.data_module import DataModule
 from ..batching.file_loader import DatasetConfig, Sample, load_asset
 from ..behavior.run import Run
 from ..core.errors import DataError
 from ..core.files import PathLike
+from ..core.progress import Progress
 from ..core.randomness import RandomState
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
@@ -94,7 +94,7 @@ def cut_segments(
     "Write segments of `length` samples, in about a gigabyte at most; return how many."
     config, made = encoder.config, 0
     counts = [count_samples(entry, config.hz) for entry in source.entries]
-    for number, count in enumerate(tqdm(counts, "Reading", leave=False, disable=not progress)):
+    for number, count in enumerate(Progress(counts, "Reading", leave=False, disable=not progress)):
         for stream in source.streams(number, encoder, training=True):
             size = length * stream.read(0, 1).nbytes
             wanted = min(_MOST_SEGMENTS, config.steps * config.batch_size, _MOST_BYTES // size)

@@ -20,11 +20,11 @@ import torch
 import torch.distributed as dist
 from pydantic import Field
 from torch import nn
-from tqdm import tqdm
 
 from ..core.devices import get_rank, get_world_size, pick_device
 from ..core.errors import DataError
 from ..core.files import PathLike
+from ..core.progress import Progress
 from ..core.randomness import RandomState
 from .board import writer_log
 from .checkpoints import load_model, save_model
@@ -248,7 +248,7 @@ def fit(
     pipeline.set_phase("train")
     with (
         _open_writer(out, trainer.step) as writer,
-        tqdm(
+        Progress(
             None, "Training", config.steps, initial=trainer.step, unit="step", disable=hidden
         ) as bar,
         torch.enable_grad(),
