@@ -676,3 +676,40 @@ def test_only_rank_zero_shows_progress_unasked(videos, lookup, monkeypatch, caps
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     FeaturesLookup(videos, lookup.feats_config, None, "cpu")
     assert ("Loading tracks" in capsys.readouterr().err) == (rank == 0)
+
+
+def test_the_public_tables_describe_the_batches_and_cannot_change_them(videos, lookup):
+    before = lookup.preprocess_batch(ask(), False)
+    for each in (lookup, pickle.loads(pickle.dumps(lookup))):
+        for table in (each.offset_arr, each.length_arr, each.fps_arr):
+            table.zero_()
+        each.video_categorical[10].clear()
+        each.mouse_categorical[10, 2].clear()
+        for name in ("track_lookup", "video_categorical", "mouse_categorical"):
+            with pytest.raises(TypeError):
+                getattr(each, name)[10] = 0
+        for name in ("K", "float_dtype", "track_lookup", "offset_arr", "fps_arr"):
+            with pytest.raises(AttributeError):
+                setattr(each, name, 0)
+        torch.testing.assert_close(each.preprocess_batch(ask(), False), before)
+        assert set(each.track_lookup) == {(10, 1), (10, 2), (30, 1), (30, 3), (30, 4)}
+        assert each.offset_arr.tolist() == [0, 200, 400, 600, 800]
+        for (video_id, mouse), number in each.track_lookup.items():
+            assert (each.length_arr[number], each.fps_arr[number]) == (200, 10)
+            batch = each.preprocess_batch(ask(video_id=video_id, target=mouse), False)
+            codes = each.video_categorical[video_id] | {
+                f"target_{field}": code
+                for field, code in each.mouse_categorical[video_id, mouse].items()
+            }
+            assert len(codes) == 9
+            assert codes == {name: batch[f"{name}_idx"].item() for name in codes}
+
+
+def test_meta_is_another_name_for_videos(videos, lookup):
+    options = {"feats_config": NOSE, "aug_config": None, "device": "cpu", "root": videos.root}
+    rows = pd.read_csv(videos.root / "train.csv")
+    for given_as in ({"meta": rows}, {"meta": rows.to_dict("records")}, {"videos": rows}):
+        assert FeaturesLookup(**given_as, **options).track_lookup == lookup.track_lookup
+    for wrong in ({}, {"meta": rows, "videos": rows}):
+        with pytest.raises(TypeError, match="meta"):
+            FeaturesLookup(**wrong, **options)

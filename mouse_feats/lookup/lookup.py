@@ -11,7 +11,7 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -182,6 +182,41 @@ class _Codes:
         codes = self.table.take(tracks[0], 1), self.table[len(VIDEO_FIELDS) :].take(tracks[1], 1)
         return tuple(torch.from_numpy(np.concatenate(codes)).to(self._device).unbind())
 
+# %% ../../nbs/07_lookup/10_lookup.ipynb #d7898811
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class _ReadOnly(Mapping[_Key, _Value]):
+    "A mapping that hands out copies of its values. Unlike `MappingProxyType`, it can be pickled."
+
+    def __init__(self, held: dict[_Key, _Value]) -> None:
+        self._held = held
+
+    def __getitem__(self, key: _Key) -> _Value:
+        return copy.copy(self._held[key])
+
+    def __iter__(self) -> Iterator[_Key]:
+        return iter(self._held)
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __repr__(self) -> str:
+        return repr(self._held)
+
+# %% ../../nbs/07_lookup/10_lookup.ipynb #7ffe52ad
+class _Tables:
+    "The number of each track of `keys`, and its column of the code `table`, by id."
+
+    def __init__(self, keys: list[tuple[int, int]], table: NDArray[np.int64]) -> None:
+        videos, mice = {}, {}
+        for key, codes in zip(keys, table.T.tolist(), strict=True):
+            videos[key[0]] = dict(zip(VIDEO_FIELDS, codes, strict=False))
+            mice[key] = dict(zip(MOUSE_FIELDS, codes[len(VIDEO_FIELDS) :], strict=True))
+        self.tracks = _ReadOnly({key: number for number, key in enumerate(keys)})
+        self.videos, self.mice = _ReadOnly(videos), _ReadOnly(mice)
+
 # %% ../../nbs/07_lookup/10_lookup.ipynb #ac4d7651
 _Batch = TypeVar("_Batch", bound=MutableMapping[str, Any])
 
@@ -214,8 +249,10 @@ def _check_bodyparts(held: tuple[str, ...], wanted: list[str]) -> None:
 class FeaturesLookup:
     """The tracks of `videos` on one device, sampled as windows of time around any frame.
 
-    `videos` is a `Dataset`, or a DataFrame or list of its rows with `root` (and `split`). `device`
-    is CUDA by default, where there is one. `vocabularies` are learnt from `videos` unless given.
+    `videos` is a `Dataset`, or a DataFrame or list of its rows with `root` (and `split`); `meta` is
+    another name for it. `device` is CUDA by default, where there is one. `vocabularies` are learnt
+    from `videos` unless given.
+
     `seed` starts `generator`, and is torch's own seed by default. `progress` shows a bar while
     loading, by default only on rank 0's terminal. `backend` is numba on the CPU, triton on CUDA
     where Triton is installed, and torch elsewhere.
@@ -225,9 +262,9 @@ class FeaturesLookup:
 
     def __init__(
         self,
-        videos: Videos,
-        feats_config: "FeaturesConfig",
-        aug_config: "AugmentationsConfig | None",
+        videos: Videos | None = None,
+        feats_config: "FeaturesConfig | None" = None,
+        aug_config: "AugmentationsConfig | None" = None,
         device: str | torch.device | None = None,
         *,
         root: PathLike | None = None,
@@ -237,7 +274,13 @@ class FeaturesLookup:
         progress: bool | None = None,
         backend: _Backend | None = None,
         cache: PathLike | None = None,
+        meta: Videos | None = None,
     ) -> None:
+        if videos is not None and meta is not None:
+            raise TypeError("`meta` is another name for `videos`. Give only one of them.")
+        videos = meta if videos is None else videos
+        if videos is None or feats_config is None:
+            raise TypeError("A FeaturesLookup needs `videos` (or `meta`) and `feats_config`.")
         self.device = pick_device(device)
         self.backend = backend or _default_backend(self.device)
         self._proven: set[torch.dtype] = set()  # Triton compiles a kernel for each
@@ -253,6 +296,7 @@ class FeaturesLookup:
         self._codes = _Codes(
             _code_table(dataset, self.store.index, self._vocabularies), self.device
         )
+        self._tables = _Tables(self.store.index.keys, self._codes.table)
 
     @property
     def backend(self) -> _Backend:
@@ -278,6 +322,46 @@ class FeaturesLookup:
     def nbytes(self) -> int:
         "The memory that the tracks and their tables take."
         return self.store.nbytes + self._codes.table.nbytes
+
+    @property
+    def K(self) -> int:
+        "The number of body parts."
+        return len(self.bodyparts)
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        "The type of the stored positions, and of windows unless a call asks for another."
+        return torch.float32
+
+    @property
+    def track_lookup(self) -> Mapping[tuple[int, int], int]:
+        "The number of each `(video_id, mouse)`'s track: its place in the three `*_arr` tables."
+        return self._tables.tracks
+
+    @property
+    def offset_arr(self) -> Tensor:
+        "A copy of each track's first row in the store, where the tracks lie end to end."
+        return self.store.start.clone()
+
+    @property
+    def length_arr(self) -> Tensor:
+        "A copy of each track's number of frames."
+        return self.store.length.clone()
+
+    @property
+    def fps_arr(self) -> Tensor:
+        "A copy of each track's frames a second, in float64."
+        return self.store.fps.clone()
+
+    @property
+    def video_categorical(self) -> Mapping[int, dict[str, int]]:
+        "The codes of each video by field, such as `lab_id`, as a batch has them."
+        return self._tables.videos
+
+    @property
+    def mouse_categorical(self) -> Mapping[tuple[int, int], dict[str, int]]:
+        "The codes of each `(video_id, mouse)` by field, such as `sex`, as a batch has them."
+        return self._tables.mice
 
     def __repr__(self) -> str:
         index = self.store.index
