@@ -9,9 +9,10 @@ import pytest
 
 
 @pytest.mark.slow
-def test_every_case_passes_its_check(shared):
-    checks = sorted((shared / "cases").glob("*/check.sh"))
+@pytest.mark.parametrize(("folder", "least"), [("cases", 29), ("cases/parts", 10)])
+def test_every_case_passes_its_check(shared, folder, least):
+    checks = sorted((shared / folder).glob("*/check.sh"))
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     runs = [subprocess.run(["bash", c], env=env, capture_output=True, text=True) for c in checks]
-    assert len(runs) >= 29
+    assert len(runs) >= least
     assert [(run.args[1].parent.name, run.stdout) for run in runs if run.returncode] == []

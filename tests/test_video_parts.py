@@ -6,7 +6,9 @@ import itertools
 import re
 import subprocess
 import sys
+import tracemalloc
 from fractions import Fraction
+from types import MappingProxyType
 
 import av
 import h5py
@@ -21,7 +23,7 @@ from PIL import Image, ImageSequence
 from mouse_feats import video
 from mouse_feats.core.errors import DataError
 from mouse_feats.video import transforms
-from mouse_feats.video.transforms import pick_frames
+from mouse_feats.video.transforms import choose_run, pick_frames
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 kinds = pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
@@ -122,12 +124,13 @@ def test_picked_frames_are_those_of_a_repeated_list(length, start, end, window, 
     whole = list(range(length)) * repeats
     if not 0 <= start < (len(whole) if end is None else end) <= len(whole):
         with pytest.raises(DataError):
-            pick_frames(length, start, end, window, repeats)
+            choose_run(length, start, end, window, repeats)
         return
     part = whole[start:end]
     count = window or len(part)
     runs = [part[at : at + count] for at in range(len(part) - count + 1)]
-    picked = pick_frames(length, start, end, window, repeats, np.random.default_rng(0))
+    run = choose_run(length, start, end, window, repeats, np.random.default_rng(0))
+    picked = pick_frames(run, length, 1, "The video")
     assert picked.tolist() in (runs or [(part * count)[:count]])
 
 
@@ -155,23 +158,58 @@ def test_impossible_repeats_are_refused(options):
         video.repeat_tensor(np.zeros((2, 0)), **options)
 
 
-def test_requests_larger_than_memory_are_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("many", [10**6, 10**7, 10**15, 10**30])
+def test_requests_larger_than_memory_are_refused_before_any_is_taken(tmp_path, monkeypatch, many):
     monkeypatch.setattr(transforms, "free_host_memory", lambda: 10**8)
-    folder = images(tmp_path, ["0.png"])
-    file = video.save_features(tmp_path / "f.h5", {"a": np.zeros((2, 1000))})
+    folder = images(tmp_path / "frames", ["0.png"])
+    film = video.write_video(noise(2, 16, 16, 3), tmp_path / "film.mp4", fps=1)
+    held = {"a": np.zeros((2, 1000))}
+    file = video.save_features(tmp_path / "f.h5", held)
     for request in [
-        lambda: video.load_frames(folder, window=1000),
-        lambda: video.load_frames(folder, repeat_times=10**15),
-        lambda: video.load_features(file, "a", repeat_times=10**4),
-        lambda: video.resize_frame(noise(2, 2, 3), 10**4),
-        lambda: video.repeat_tensor(noise(100), 10**7),
+        lambda: video.load_video(film, repeat_times=many),
+        lambda: video.load_video(film, window=many),
+        lambda: video.load_video(film, fps=min(many, 10**8)),
+        lambda: video.load_video(film, resize=many),
+        lambda: video.load_video_ffmpeg(film, fps=min(many, 10**8)),
+        lambda: video.load_video_opencv(film, resize=many),
+        lambda: video.load_frames(folder, window=many),
+        lambda: video.load_frames(folder, repeat_times=many),
+        lambda: video.load_frames(folder, window=100, resize=3000),
+        lambda: video.load_frames_opencv(folder, resize=many, crop=2),
+        lambda: video.load_features(file, "a", repeat_times=many),
+        lambda: video.load_features(held, "a", repeat_times=many),
+        lambda: video.resize_frame(noise(2, 2, 3), many),
+        lambda: video.resize_frame(torch.zeros(2, 2, 3), many),
+        lambda: video.random_temporal_crop(noise(2, 1000), many),
+        lambda: video.random_temporal_crop(torch.zeros(2, 1000), many),
+        lambda: video.repeat_tensor(noise(1000), many),
+        lambda: video.repeat_tensor(torch.zeros(1, 1000), min_size=many),
+        lambda: video.repeat_tensor(noise(1, 1), many, segments=[[0, 0, 0, 0]]),
     ]:
-        with pytest.raises(DataError, match="0 MB is free"):
-            request()
+        tracemalloc.start()
+        try:
+            with pytest.raises(DataError, match="memory"):
+                request()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < 6e6
 
 
 @pytest.mark.parametrize("first", [0, 1])
-@pytest.mark.parametrize("pattern", ["{}.png", "{:06}.jpg", "cam2_{:02}.JPEG"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{}.png",
+        "{:06}.jpg",
+        "cam2_{:02}.JPEG",
+        "frame{}_cage.png",
+        "{}_cam1.png",
+        "2024-01-05 f{} 640x480.v1.jpg",
+        "f{0}_{0}33ms.png",
+        "{0}_of_{0}.png",
+    ],
+)
 def test_numbered_images_load_in_order_among_other_files(tmp_path, pattern, first):
     folder = images(tmp_path / "[v] 1", [pattern.format(n + first) for n in range(12)])
     for other in ["notes.txt", "3.json", "cover.jpg", "preview2.png", "._1.png", "._2.png"]:
@@ -183,7 +221,9 @@ def test_numbered_images_load_in_order_among_other_files(tmp_path, pattern, firs
     assert numbers(video.load_frames(folder, start=10, window=5, resize=4)) == [10, 11, 10, 11, 10]
 
 
-@pytest.mark.parametrize(("start", "end", "window"), [(0, None, None), (2, 7, 12), (1, 3, 5)])
+@pytest.mark.parametrize(
+    ("start", "end", "window"), [(0, None, None), (2, 7, 12), (1, 3, 5), (4, 8, 13)]
+)
 def test_repeated_and_looped_images_are_those_picked(tmp_path, start, end, window):
     folder = images(tmp_path, ["0.png", "1.png", "2.png"])
     frames = video.load_frames(folder, None, start, end, window, 3, resize=None)
@@ -199,6 +239,15 @@ def test_repeated_and_looped_images_are_those_picked(tmp_path, start, end, windo
         ("1.png 01.jpg 2.png", "image 1 twice"),
         ("a1.png a2.png b1.png b2.png", "mixes series"),
         ("cover.png", "no numbered"),
+        ("f1_a.png f3_a.png", "missing image 2"),
+        ("f1_a.png f2_a.png f1_b.png f2_b.png", "mixes series"),
+        ("1_walk.png 2_walk.png 3_run.png", "rename"),
+        ("1_a.png 2_b.png 3_c.png", "rename"),
+        ("f1_a.png f2_a.png f3_a.png thumb1.png thumb2.png", "mixes series"),
+        ("f1_cam1.png f2_cam1.png f1_cam2.png f2_cam2.png", "which number"),
+        ("f1_cam1.png f2_cam1.png f3_cam1.png f1_cam2.png", "which number"),
+        ("1_3.png 2_2.png 3_1.png", "which number"),
+        ("f1_33ms.png f3_99ms.png", "which number"),
     ],
 )
 def test_a_broken_series_is_refused(tmp_path, names, message):
@@ -206,6 +255,55 @@ def test_a_broken_series_is_refused(tmp_path, names, message):
     for read in (video.get_video_length, lambda folder: video.load_frames(folder, end=1)):
         with pytest.raises(DataError, match=message):
             read(tmp_path)
+
+
+@pytest.mark.parametrize("stem", ["{}", "frame{}"])
+def test_masks_beside_the_frames_are_passed_over(tmp_path, stem):
+    images(tmp_path, [f"{stem.format(n)}{tail}.png" for tail in ("", "_mask") for n in range(3)])
+    assert numbers(video.load_frames(tmp_path)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("crop", [None, 4, 20, 99, (99, 6)])
+@pytest.mark.parametrize("end", [None, 4, 6, 7, 10**12, float("inf")])
+def test_the_drop_in_loaders_cut_an_end_and_a_crop_to_fit(tmp_path, end, crop):
+    film = video.write_video(noise(6, 16, 24, 3), tmp_path / "video.mp4", fps=1)
+    for n, frame in enumerate(whole := decoded(film)):
+        Image.fromarray(frame).save(tmp_path / f"{n:05}.png")
+    h, w = np.minimum(crop or 99, (16, 24))
+    cut = whole[:, 8 - h // 2 : 8 + h // 2, 12 - w // 2 : 12 + w // 2]
+    expected = cut[2 : min(end or 6, 6)]
+    assert_array_equal(video.load_frames_opencv(str(tmp_path), 2, end, crop), expected)
+    assert_array_equal(video.load_video_ffmpeg(str(film), 2, end, None, crop), expected)
+    assert_array_equal(video.load_video_opencv(film, True, 0.5, crop), cut)
+    assert_array_equal(video.load_video_opencv(film, False, 0.5, crop), cut[::2])
+
+
+def test_the_drop_in_loaders_crop_after_resizing_and_refuse_a_start_past_the_end(tmp_path):
+    film = video.write_video(noise(2, 6, 8, 3), tmp_path / "video.mp4", fps=1)
+    folder = images(tmp_path / "frames", ["0.png", "1.png"])
+    for load, source in [(video.load_video_ffmpeg, film), (video.load_frames_opencv, folder)]:
+        assert load(source, crop=14, resize=12).shape == (2, 12, 14, 3)
+        for wrong in [{"start": 2, "end": 9}, {"end": float("nan")}, {"end": "1"}, {"crop": 0}]:
+            with pytest.raises(DataError):
+                load(source, **wrong)
+
+
+def test_features_come_from_any_mapping_as_a_copy(tmp_path):
+    rows = np.arange(12.0).reshape(4, 3)
+    np.savez(tmp_path / "f.npz", **{"7": rows})
+    path = video.save_features(tmp_path / "f.h5", {7: rows})
+    with np.load(tmp_path / "f.npz") as npz, h5py.File(path) as file:
+        tensor = torch.tensor(rows, requires_grad=True)
+        held = [{7: rows}, {"7": rows.tolist()}, MappingProxyType({7: tensor}), npz, dict(file)]
+        for features, key in itertools.product(held, [7, "7"]):
+            assert_array_equal(
+                video.load_features(features, key, 3, 11, 3), np.tile(rows, (3, 1))[3:11]
+            )
+            assert not np.shares_memory(video.load_features(features, key), rows)
+            with pytest.raises(DataError, match="video '8' is not among"):
+                video.load_features(features, 8)
+    with pytest.raises(DataError, match="Give numbers"):
+        video.load_features({"a": ["x"]}, "a")
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg"])

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from mouse_feats.video.features import save_features as save_features
     from mouse_feats.video.loaders import get_video_length as get_video_length
     from mouse_feats.video.loaders import load_frames as load_frames
+    from mouse_feats.video.loaders import load_frames_opencv as load_frames_opencv
     from mouse_feats.video.loaders import load_video as load_video
+    from mouse_feats.video.loaders import load_video_ffmpeg as load_video_ffmpeg
+    from mouse_feats.video.loaders import load_video_opencv as load_video_opencv
     from mouse_feats.video.reader import VideoReader as VideoReader
     from mouse_feats.video.transforms import center_crop as center_crop
     from mouse_feats.video.transforms import random_crop as random_crop
@@ -28,7 +31,8 @@ if TYPE_CHECKING:
 __getattr__, __dir__ = lazy_names(
     "mouse_feats.video",
     {
-        "loaders": "load_video get_video_length load_frames",
+        "loaders": "load_video get_video_length load_frames "
+        "load_video_ffmpeg load_video_opencv load_frames_opencv",
         "reader": "VideoReader",
         "features": "load_features save_features",
         "transforms": "center_crop random_crop random_temporal_crop repeat_tensor resize_frame",

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError, suggest
 from ..core.files import PathLike, atomic_file, check_stamp
-from .transforms import check_fits, pick_frames
+from .transforms import check_fits, choose_run, fill_looped
 
 # %% ../../nbs/01_video/05_features.ipynb #996661b0
 _NUMBERS = "biufc"  # numpy's kinds: boolean, integer, unsigned, float and complex
@@ -92,17 +92,21 @@ def find_array(root: Any, video_id: str, where: str) -> Any:
     return node
 
 # %% ../../nbs/01_video/05_features.ipynb #922b0aac
-def _read_looped(data: Any, first: int, count: int) -> NDArray[Any]:
-    "`count` rows of the dataset `data` from row `first`, going on from row 0 after the last."
+def _read_rows(
+    data: Any, start: int, end: int | None, repeat_times: int, where: str
+) -> NDArray[Any]:
+    "A copy of rows `start` to `end` of `repeat_times` copies of `data`, a dataset or an array."
+    first, _, count = choose_run(len(data), start, end, repeat_times=repeat_times, source=where)
+    check_fits(count, 1, 1, where, pixel_bytes=math.prod(data.shape[1:]) * data.dtype.itemsize)
     out = np.empty((count, *data.shape[1:]), data.dtype.newbyteorder("="))
     turn = min(count, len(data))
     head = min(turn, len(data) - first)
-    if out.size:
-        data.read_direct(out, np.s_[first : first + head], np.s_[:head])
-    if out.size and turn > head:
-        data.read_direct(out, np.s_[: turn - head], np.s_[head:turn])
-    for at in range(turn, count, turn):
-        out[at : at + turn] = out[: min(turn, count - at)]
+    for rows, to in (np.s_[first : first + head, :head], np.s_[: turn - head, head:turn]):
+        if not isinstance(data, h5py.Dataset):
+            out[to] = data[rows]
+        elif out[to].size:
+            data.read_direct(out, rows, to)
+    fill_looped(out, turn)
     return out
 
 # %% ../../nbs/01_video/05_features.ipynb #f240ca55
@@ -129,9 +133,20 @@ def _file_name(source: Any) -> str:
         raise DataError("The feature file has been closed. Open it again, or give its path.")
     return str(source.file.filename)
 
+# %% ../../nbs/01_video/05_features.ipynb #20dceb8e
+def _held_array(features: Mapping[Any, Any], video_id: str | int, where: str) -> Any:
+    if video_id not in features:
+        keys = {str(key): key for key in features}
+        if str(video_id) not in keys:
+            raise DataError(f"{where} is not among them. {suggest(str(video_id), keys)}")
+        video_id = keys[str(video_id)]
+    if isinstance(values := features[video_id], h5py.Dataset):
+        return find_array(values.file, values.name, where)
+    return _as_array(values, where)
+
 # %% ../../nbs/01_video/05_features.ipynb #3f2f944e
 def load_features(
-    feature_file: PathLike | h5py.Group | BinaryIO,
+    feature_file: PathLike | h5py.Group | BinaryIO | Mapping[Any, Any],
     video_id: str | int,
     start: int = 0,
     end: int | None = None,
@@ -139,8 +154,13 @@ def load_features(
 ) -> NDArray[Any]:
     """Rows `start` to `end` (excluded) of a video's features, repeated first; only they are read.
 
-    `feature_file` is a path, or an open `h5py.File`, group or binary file, which stays open.
+    `feature_file` is a path, or an open `h5py.File`, group or binary file, which stays open. It
+    may also be a mapping of arrays or tensors by video id. The result is always a new array.
     """
+    if isinstance(feature_file, Mapping) and not isinstance(feature_file, h5py.Group):
+        where = f"The features: video {str(video_id)!r}"
+        held = _held_array(feature_file, video_id, where)
+        return _read_rows(held, start, end, repeat_times, where)
     name = _file_name(feature_file)
     where = f"{name}: video {str(video_id)!r}"
     with _reading(feature_file, name) as root:
@@ -148,11 +168,7 @@ def load_features(
         if str(kind := attrs.get("format")).startswith("mouse_feats."):
             version = np.asarray(attrs.get("format_version")).tolist()
             check_stamp({"format": kind, "format_version": version}, name, _KIND, _VERSION)
-        data = find_array(root, str(video_id), where)
-        rows = pick_frames(len(data), start, end, repeat_times=repeat_times, source=where)
-        row_bytes = math.prod(data.shape[1:]) * data.dtype.itemsize
-        check_fits(len(rows), 1, 1, where, pixel_bytes=row_bytes)
-        return _read_looped(data, int(rows[0]), len(rows))
+        return _read_rows(find_array(root, str(video_id), where), start, end, repeat_times, where)
 
 # %% ../../nbs/01_video/05_features.ipynb #80a18bcc
 def feature_shapes(feature_file: PathLike) -> dict[str, tuple[int, ...]]:
