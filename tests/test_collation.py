@@ -4,9 +4,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from torch.utils.data import default_collate
 
 from mouse_feats.batching import batching, collate, collate_eval
 from mouse_feats.core.errors import DataError
@@ -52,6 +53,49 @@ def test_collate_agrees_with_numpy(counts, dtype):
 def test_arrays_that_torch_cannot_share_are_copied(array):
     batch = collate([{"a": array, "cat": {"b": array}, "non": {"c": array}}])
     assert batch["a"][0].tolist() == batch["b"].tolist() == batch["c"][0].tolist() == array.tolist()
+
+
+INTS, FLOATS = st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False)
+KINDS = [INTS, FLOATS, st.booleans(), INTS.map(np.int64), FLOATS.map(np.float64)]
+KINDS += [st.floats(-9, 9).map(np.float32), st.integers(0, 255).map(np.uint8)]
+
+
+@settings(derandomize=True)
+@given(st.one_of(*(st.lists(kind, min_size=1, max_size=4) for kind in KINDS)))
+def test_numbers_of_one_kind_are_collated_as_torch_does(values):
+    got = collate({"x": value} for value in values)["x"]
+    torch.testing.assert_close(got, default_collate(values), rtol=0, atol=0)
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.lists(st.one_of(*KINDS, st.integers()), max_size=3), st.integers() | FLOATS, st.data())
+def test_mixed_numbers_are_exact_or_refused(others, number, data):
+    values = data.draw(st.permutations([*others, number]))
+    plain = [value.item() if isinstance(value, np.generic) else value for value in values]
+    floats = any(isinstance(value, float) for value in plain)
+    whole = [value for value in plain if isinstance(value, int)]
+    if all(-(2**63) <= n < 2**63 and not (floats and int(float(n)) != n) for n in whole):
+        assert collate({"x": value} for value in values)["x"].tolist() == plain
+    else:
+        with pytest.raises(DataError, match="cannot hold exactly"):
+            collate({"x": value} for value in values)
+
+
+@pytest.mark.parametrize(
+    "value", [[[0.1, 2**70]], np.ma.masked_equal([1, 2], 2), np.ma.masked, np.datetime64(1, "ns")]
+)
+def test_what_no_tensor_holds_is_refused_or_listed_unchanged(value):
+    for others in ([], [{"x": 1}]):
+        with pytest.raises(DataError, match="'x' in sample 0 has type"):
+            collate([{"x": value}, *others])
+    assert collate([{"non": {"x": value}}])["x"][0] is value
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])
+def test_a_mask_of_numbers(dtype):
+    features, mask, _ = collate_eval([(np.ones((n, 1, 1)), n) for n in (1, 2)], mask_dtype=dtype)
+    assert (features.dtype, mask.dtype) == (torch.float64, dtype)
+    assert (1 - mask).tolist() == [[0, 1], [0, 0]]
 
 
 ROW = np.zeros((2, 3))

@@ -33,10 +33,38 @@ def _as_tensor(value: Any) -> Any:
     "`value` as a tensor if it is an array of numbers, and otherwise as it is."
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
         return value
+    if np.ma.is_masked(value) or value.dtype.char in "gG":  # no tensor has gaps, or long doubles
+        return value
     odd_steps = any(step < 0 or step % value.itemsize for step in value.strides)
     if odd_steps or not (value.flags.writeable and value.dtype.isnative):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(value)
+
+# %% ../../nbs/02_batching/01_collation.ipynb #0b129b1f
+def _numbers(key: str, values: Sequence[Any]) -> Tensor:
+    "Single numbers as one tensor [B] that holds each of them exactly."
+    plain = [value.item() if hasattr(value, "item") else value for value in values]
+    kind = next(k for k in (complex, float, int, bool) if k in map(_number_type, plain))
+    for index, value in enumerate(plain):
+        if isinstance(value, int) and not (-(2**63) <= value < 2**63 and kind(value) == value):
+            raise DataError(
+                f"'{key}' in sample {index} is {value}, which a 64-bit {kind.__name__} cannot "
+                "hold exactly. Put it under 'non'."
+            )
+    return torch.from_numpy(np.array([kind(value) for value in plain], kind))
+
+
+def _number_type(value: Any) -> type | None:
+    return next((kind for kind in (bool, int, float, complex) if isinstance(value, kind)), None)
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    "Whether some are Python's numbers, and any others are single numbers of numpy or torch."
+    others = [value for value in values if not _number_type(value)]
+    tensors = (_as_tensor(np.asarray(x) if isinstance(x, np.generic) else x) for x in others)
+    return len(others) < len(values) and all(
+        isinstance(x, Tensor) and x.ndim == 0 and x.is_cpu and not x.requires_grad for x in tensors
+    )
 
 # %% ../../nbs/02_batching/01_collation.ipynb #22113336
 def _fixed(tensor: Tensor, free: tuple[int, ...]) -> list[int]:
@@ -47,14 +75,13 @@ def _tensors(key: str, values: Sequence[Any], free: tuple[int, ...], advice: str
     "`values` as tensors of one dtype and device, and of one shape but for the `free` dimensions."
     tensors: list[Tensor] = []
     for index, value in enumerate(values):
-        if isinstance(value, np.number | np.bool_):
+        if isinstance(value, np.number | np.bool_) or _number_type(value):
             value = np.asarray(value)
-        elif isinstance(value, int | float):
-            value = torch.tensor(value)
         tensor, fault = _as_tensor(value), ""
         first = tensors[0] if tensors else tensor
         if not isinstance(tensor, Tensor):
             kind = getattr(value, "dtype", type(value).__name__)
+            kind = "masked array" if np.ma.is_masked(value) else kind
             fault = f"has type {kind}, but must be a numeric array, a tensor or a number"
         elif free and tensor.ndim <= max(free):
             fault = f"has shape {list(tensor.shape)}, with no dimension {max(free)}"
@@ -71,12 +98,16 @@ def _tensors(key: str, values: Sequence[Any], free: tuple[int, ...], advice: str
     return tensors
 
 # %% ../../nbs/02_batching/01_collation.ipynb #3a0bea32
-def collate_eval(batch: Iterable[tuple[Any, Any]]) -> tuple[Tensor, Tensor, list[Any]]:
+def collate_eval(
+    batch: Iterable[tuple[Any, Any]], mask_dtype: torch.dtype = torch.bool
+) -> tuple[Tensor, Tensor, list[Any]]:
     """Pad `(features [T, R, D], id)` pairs with zeros to the largest `T` and `R`.
 
-    Returns features [B, T, R, D] with their dtype and device, a bool mask [B, T] that is true for
-    real frames, and the ids.
+    Returns features [B, T, R, D] with their dtype and device, a mask [B, T] of `mask_dtype` that
+    is true, or 1, for real frames, and the ids.
     """
+    if not isinstance(mask_dtype, torch.dtype):
+        raise DataError(f"mask_dtype is {mask_dtype!r}. Give one of torch's, like torch.float32.")
     if not (pairs := list(batch)):
         raise DataError("There are no samples to collate. Give at least one.")
     for index, pair in enumerate(pairs):
@@ -86,7 +117,8 @@ def collate_eval(batch: Iterable[tuple[Any, Any]]) -> tuple[Tensor, Tensor, list
     clips = _tensors("features", [pair[0] for pair in pairs], (0, 1), advice)
     if clips[0].ndim != 3:
         raise DataError(f"'features' in sample 0 has shape {list(clips[0].shape)}. {advice}")
-    return *_pad(clips), [pair[1] for pair in pairs]
+    features, mask = _pad(clips)
+    return features, mask.to(mask_dtype), [pair[1] for pair in pairs]
 
 # %% ../../nbs/02_batching/01_collation.ipynb #301185d7
 _TOP = "at the top level"
@@ -142,7 +174,9 @@ def collate(samples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     batch: dict[str, Any] = {}
     for key, (place, _) in flat[0].items():
         values = [sample[key][1] for sample in flat]
-        if place == _TOP:
+        if place == _TOP and _are_numbers(values):
+            batch[key] = _numbers(key, values)
+        elif place == _TOP:
             # In a loader's worker, this stacks straight into shared memory, which saves a copy.
             advice = "Put what cannot be stacked under 'non'."
             batch[key] = default_collate(_tensors(key, values, (), advice))
