@@ -151,6 +151,34 @@ def test_tokens_ride_with_the_transformed_sample(folder, tokenizer):
     assert [(s.path.stem, s.tokens) for s in samples] == [("b07", 14), ("b08", 16), ("b09", 18)]
 
 
+class Doubles:
+    def apply(self, *, asset):
+        return doubled(asset)
+
+
+class DoublesInPlace:
+    def apply(self, *, asset):
+        asset *= 2
+
+
+class DoublingModule(torch.nn.Module):  # whose `apply` is torch's
+    def forward(self, asset):
+        return doubled(asset)
+
+
+@pytest.mark.parametrize("transform", [Doubles(), DoublesInPlace(), DoublingModule()])
+@pytest.mark.parametrize("in_datapath", [True, False])
+def test_an_object_as_the_transform_and_none_as_a_class(folder, transform, in_datapath):
+    files = folder / "b*"
+    one = DatasetConfig.parse(datapath={None: files} if in_datapath else files, batch_size=3)
+    configs = {"train_config": one, "val_config": one if in_datapath else {None: one}}
+    data = layer.DataModule(**configs, train_transform=transform, val_transform=transform)
+    data = pickle.loads(pickle.dumps(data))
+    (batch,) = data.val_dataloader()[None]
+    assert (batch["asset"].tolist(), batch["cls"]) == ([14, 16, 18], [None] * 3)
+    assert sorted(next(iter(data.train_dataloader()))["asset"].tolist()) == [14, 16, 18]
+
+
 def test_files_are_read_late_and_debug_reads_them_here(folder):
     read = []
     options = {"load_fn": lambda path: read.append(path) or 0, "debug": True}

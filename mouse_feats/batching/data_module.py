@@ -6,6 +6,7 @@
 __all__ = ['DataModule']
 
 # %% ../../nbs/02_batching/03_data_module.ipynb #83eed549
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,11 +34,10 @@ else:
         _Base = object
 
 # %% ../../nbs/02_batching/03_data_module.ipynb #735fbec4
-_Configs = DatasetConfig | Mapping[str, DatasetConfig]
-_Step = Callable[[Any], Any]
+_Configs = DatasetConfig | Mapping[str, DatasetConfig] | Mapping[str | None, DatasetConfig]
 
 
-def _by_class(given: _Configs | None, name: str) -> dict[str, DatasetConfig]:
+def _by_class(given: _Configs | None, name: str) -> dict[Any, DatasetConfig]:
     if given is None:
         return {}
     if isinstance(given, DatasetConfig):
@@ -52,15 +52,27 @@ def _by_class(given: _Configs | None, name: str) -> dict[str, DatasetConfig]:
         for cls, config in given.items()
     }
 
+# %% ../../nbs/02_batching/03_data_module.ipynb #cd04b5f4
+def _apply(transform: Any, asset: Any) -> Any:
+    result = transform.apply(asset=asset)
+    return asset if result is None else result
+
+
+def _as_function(transform: Any) -> Any:
+    if callable(transform) or not callable(getattr(transform, "apply", None)):
+        return transform
+    return functools.partial(_apply, transform)
+
 # %% ../../nbs/02_batching/03_data_module.ipynb #ec1ee8a2
 class DataModule(_Base):
     """Loaders that read a file for each sample, in their workers.
 
-    A file goes through `load_fn(path)`, its stage's transform and `tokenizer` (a function, or an
-    object with `tokenize`) to become a `Sample`. `process_fn` turns a batch's samples into a list
-    of dicts for `collate`; without it a batch has `asset`, `path`, `cls` and any `tokens`. With
-    `debug` there are no workers, and a batch is the list of samples. `seed`, the same on all ranks,
-    decides the order and whatever these steps draw. `start_method` is that of the workers.
+    A file goes through `load_fn(path)`, its stage's transform (a function, or an object with
+    `apply(asset=...)`) and `tokenizer` (a function, or an object with `tokenize`) to become a
+    `Sample`. `process_fn` turns a batch's samples into a list of dicts for `collate`; without it a
+    batch has `asset`, `path`, `cls` and any `tokens`. With `debug` there are no workers, and a
+    batch is the list of samples. `seed`, the same on all ranks, decides the order and whatever
+    these steps draw. `start_method` is that of the workers.
     """
 
     def __init__(
@@ -70,9 +82,9 @@ class DataModule(_Base):
         train_config: DatasetConfig | None = None,
         val_config: _Configs | None = None,
         predict_config: _Configs | None = None,
-        train_transform: _Step | None = None,
-        val_transform: _Step | None = None,
-        predict_transform: _Step | None = None,
+        train_transform: Any = None,
+        val_transform: Any = None,
+        predict_transform: Any = None,
         tokenizer: Any = None,
         load_fn: Callable[[Path], Any] = load_asset,
         debug: bool = False,
@@ -82,6 +94,7 @@ class DataModule(_Base):
         super().__init__()
         tokenize = tokenizer if callable(tokenizer) else getattr(tokenizer, "tokenize", tokenizer)
         transforms = {"train": train_transform, "val": val_transform, "predict": predict_transform}
+        transforms = {stage: _as_function(given) for stage, given in transforms.items()}
         steps = {"process_fn": process_fn, "tokenizer": tokenize, "load_fn": load_fn}
         for name, step in (steps | {f"{k}_transform": v for k, v in transforms.items()}).items():
             if step is not None and not callable(step):
@@ -128,11 +141,11 @@ class DataModule(_Base):
         trainer = getattr(self, "trainer", None)
         return self.batches(trainer.current_epoch if trainer else None)
 
-    def val_dataloader(self) -> dict[str, DataLoader[Any]]:
+    def val_dataloader(self) -> dict[Any, DataLoader[Any]]:
         "A loader for each class, if any. Between them, the ranks see each sample exactly once."
         return {cls: self._loader(config, "val") for cls, config in self.val_config.items()}
 
-    def predict_dataloader(self) -> dict[str, DataLoader[Any]]:
+    def predict_dataloader(self) -> dict[Any, DataLoader[Any]]:
         "A loader for each class. Between them, the ranks see each sample exactly once."
         if not self.predict_config:
             raise DataError("This DataModule has nothing to predict. Give it a predict_config.")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import BeforeValidator, Field
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -46,6 +46,7 @@ def _tensors(path: Path) -> Any:
 def _image(path: Path) -> Any:
     # Pillow goes by content, not by suffix, and hands some formats to other programs.
     with Image.open(path, formats=["PNG", "JPEG", "BMP", "WEBP"]) as image:
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # converting these to RGB would clip them at 255
             return np.array(image, dtype=np.uint16)[None]
         return np.asarray(image.convert("RGB")).transpose(2, 0, 1).copy()
@@ -99,7 +100,7 @@ def _by_class(given: Any) -> dict[Any, list[str]]:
     return datapath
 
 # %% ../../nbs/02_batching/02_file_loader.ipynb #27f1292d
-def _matches(entry: str, cls: str) -> list[str]:
+def _matches(entry: str, cls: str | None) -> list[str]:
     path = os.path.expanduser(entry)
     found = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
     if not found:
@@ -115,7 +116,7 @@ class DatasetConfig(Config):
         def __init__(self, /, **settings: Any) -> None: ...
 
     # A file, a pattern or a list of those; or a dict of any of these by class.
-    datapath: Annotated[dict[str, list[str]], BeforeValidator(_by_class)]
+    datapath: Annotated[dict[str | None, list[str]], BeforeValidator(_by_class)]
     batch_size: int = Field(default=1, ge=1)  # on each rank
     shuffle: bool = True  # in training; evaluation keeps the order of the files
     drop_last: bool = False  # in training; evaluation keeps a short last batch
@@ -128,12 +129,12 @@ class DatasetConfig(Config):
         "A config from keywords. An unknown one is refused, and the nearest known one suggested."
         return cls(**kwargs)
 
-    def split_by_cls(self) -> dict[str, Self]:
+    def split_by_cls(self) -> dict[str | None, Self]:
         "A config for each class, with this one's settings."
         classes = self.datapath.items()
         return {name: self.resolve(self, datapath={name: entries}) for name, entries in classes}
 
-    def files(self) -> list[tuple[str, str]]:
+    def files(self) -> list[tuple[str | None, str]]:
         "`(class, absolute path)` of each sample; a file matched twice in a class counts once."
         pairs = (
             (name, path)
@@ -175,7 +176,7 @@ class Sample:
 
     asset: Any
     path: Path
-    cls: str
+    cls: str | None
     tokens: Any = None  # what the tokenizer made of `asset`, if there is one
 
 
@@ -199,7 +200,7 @@ class Recipe:
     process_fn: Callable[[list[Sample]], Sequence[Mapping[str, Any]]] | None
     debug: bool
 
-    def load(self, cls: str, path: Path) -> Sample:
+    def load(self, cls: str | None, path: Path) -> Sample:
         try:
             asset = self.load_fn(path)
             if self.transform is not None and (asset := self.transform(asset)) is None:
