@@ -1,11 +1,13 @@
 """The prefetcher gives the loader's batches, stays one ahead, and leaves nothing running."""
 
+import collections
 import copy
 import dataclasses
 import gc
 import itertools
 import multiprocessing
 import threading
+import types
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from mouse_feats.batching.prefetch import DataPrefetcher
+from mouse_feats.batching.prefetch import DataPrefetcher, _dense_parts
 
 
 class Pair(NamedTuple):
@@ -60,6 +62,136 @@ def test_nested_tensors_move_and_the_original_is_untouched():
     assert (pair.x.is_meta, pair.name, moved["b"].is_meta) == (True, "n", True)
     assert pair.x.stride() == (48, 1, 12, 3)
     assert not batch["a"][0].pair.x.is_meta
+
+
+class NamedDict(dict):
+    def __init__(self, name, x):
+        super().__init__(x=x)
+        self.name = name
+
+
+class NamedList(list):
+    def __init__(self, name, x):
+        super().__init__([x])
+        self.name = name
+
+
+class NamedTuple2(tuple):
+    def __new__(cls, name, x):
+        self = super().__new__(cls, [x])
+        self.name = name
+        return self
+
+
+class KeysAsAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class AnswersAnything(dict):
+    __getattr__ = dict.get
+
+
+class Wrapper(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class Graph:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device):
+        return Graph(self.x.to(device))
+
+
+@pytest.mark.parametrize(
+    ("make", "get"),
+    [
+        (lambda x: NamedDict("n", x), lambda b: b.name and b["x"]),
+        (lambda x: NamedList("n", x), lambda b: b.name and b[0]),
+        (lambda x: NamedTuple2("n", x), lambda b: b.name and b[0]),
+        (lambda x: KeysAsAttributes(x=x), lambda b: b.x is b["x"] and b.x),
+        (lambda x: AnswersAnything(x=x), lambda b: b.x),
+        (lambda x: Wrapper(x=x), lambda b: b["x"]),
+        (lambda x: collections.defaultdict(list, x=x), lambda b: b["new"] == [] and b["x"]),
+        (lambda x: collections.OrderedDict(x=x), lambda b: b["x"]),
+        (lambda x: collections.UserDict(x=x), lambda b: b["x"]),
+        (lambda x: collections.UserList([x]), lambda b: b[0]),
+        (lambda x: collections.deque([x], 1), lambda b: b.maxlen and b[0]),
+        (lambda x: types.MappingProxyType({"x": x}), lambda b: b["x"]),
+        (lambda x: x.sort(), lambda b: b.values),
+        (lambda x: Box(Pair(x, "n")), lambda b: b.pair.x),
+        (Graph, lambda b: b.x),
+    ],
+)
+def test_a_batch_keeps_its_class(make, get):
+    batch = make(torch.ones(2))
+    ((moved,),) = DataPrefetcher([[batch]], channels_last=True, device="meta")
+    assert type(moved) is type(batch)
+    assert (get(moved).is_meta, get(batch).is_meta) == (True, False)
+    assert any(part is get(moved) for part in _dense_parts(moved, {}))
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
+    clips = [torch.ones(2, 1), torch.ones(3, 1)]
+    packed = torch.nn.utils.rnn.pack_sequence(clips, enforce_sorted=False)
+    (moved,) = DataPrefetcher([packed], channels_last=True, device="meta")
+    assert [part.device.type for part in moved] == ["meta", "cpu", "meta", "meta"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_sparse_tensor_passes_and_only_its_dense_parts_meet_the_stream(layout):
+    dense = torch.full((1, 1, 2, 2), 7.0)
+    (batch,) = DataPrefetcher([[dense.to_sparse(layout=layout)]], channels_last=True, device="cpu")
+    assert torch.equal(batch[0].to_dense(), dense)
+    parts = list(_dense_parts(batch, {}))
+    assert {part.layout for part in parts} == {torch.strided}
+    assert parts[0].data_ptr() == batch[0].values().data_ptr()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    ("wrap", "anew"),
+    [
+        *itertools.product(
+            [iter, lambda xs: (x for x in xs), lambda xs: iter(DataLoader(xs, None))], [True, False]
+        ),
+        (itertools.chain, False),
+    ],
+)
+def test_breaks_over_an_iterator_lose_and_change_nothing(wrap, anew, size):
+    source, seen = wrap([torch.tensor(n) for n in range(10)]), []
+    prefetcher = DataPrefetcher(source, lambda x: x.mul_(2), device="cpu")
+    for _ in range(11):
+        if anew:
+            prefetcher = DataPrefetcher(source, lambda x: x.mul_(2), device="cpu")
+        seen += map(int, itertools.islice(prefetcher, size))
+    assert seen == list(range(0, 20, 2))
+
+
+def test_an_error_that_was_read_ahead_of_a_break_is_not_lost():
+    prefetcher = DataPrefetcher((1 // n for n in (1, 0)), device="cpu")
+    assert next(iter(prefetcher)) == 1
+    with pytest.raises(ZeroDivisionError):
+        list(prefetcher)
 
 
 def test_exactly_one_batch_is_readied_while_this_one_is_in_use():
