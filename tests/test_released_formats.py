@@ -166,3 +166,8 @@ def test_features_and_shards():
     assert_array_equal(mf.load_features("features.h5", "cage"), FEATURES)
     (batch,) = mf.shard_loader("shards", 4, shuffle=False, device="cpu")
     assert_array_equal(batch["x"], FEATURES)
+
+
+def test_normalized_shards():
+    (batch,) = mf.shard_loader(RELEASES[1] / "normalized_shards", 1, device="cpu")
+    assert batch["keypoints"].tolist() == [[[0.25, 0.5, 1]]]

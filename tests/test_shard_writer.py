@@ -156,7 +156,7 @@ def test_indexes_that_are_absent_foreign_newer_or_damaged(tmp_path):
     (path := tmp_path / "index.json").write_text('{"shards": []}')
     assert read_index(tmp_path) is None
     ours = '{"format": "mouse_feats.shards", "format_version": '
-    for rest, message in (("2}", "Upgrade"), ("1}", "damaged"), ("", "damaged")):
+    for rest, message in (("3}", "Upgrade"), ("1}", "damaged"), ("", "damaged")):
         path.write_text(ours + rest)
         with pytest.raises(DataError, match=message):
             read_index(tmp_path)

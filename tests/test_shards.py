@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
+from mouse_feats.batching import kp_decoder, load_asset, vertices_decoder
 from mouse_feats.batching.decoders import _decode_file
 from mouse_feats.batching.shard_reader import read_shard
 from mouse_feats.batching.shard_stream import _deal
@@ -392,7 +393,13 @@ def test_nothing_is_unpickled_and_paths_are_only_paths(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"batch_size": 0}, {"num_workers": -1}, {"on_error": "ignore"}, {"rank": 2, "world_size": 2}],
+    [
+        {"keypoints": "cm"},
+        {"batch_size": 0},
+        {"num_workers": -1},
+        {"on_error": "ignore"},
+        {"rank": 2, "world_size": 2},
+    ],
 )
 def test_bad_arguments_are_named(tmp_path, options):
     with pytest.raises(DataError, match=next(iter(options))):
@@ -428,6 +435,162 @@ def test_a_keypoints_file_that_replaces_nothing_is_reported(tmp_path):
     (tmp_path / "points.json").write_text('{"a.png": [[1, 1, 1]]}')
     with pytest.warns(DataWarning, match="points.json replaces nothing"):
         shard_loader(tmp_path / "shards", 1, keypoints_file=tmp_path / "points.json")
+
+
+def failing(batch):
+    raise KeyError("mine")
+
+
+@pytest.mark.parametrize("name", ["transform", "gpu_transform"])
+@pytest.mark.parametrize("infinite", [False, True])
+def test_a_transform_that_raises_leaves_no_worker(tmp_path, name, infinite):
+    children = set(multiprocessing.active_children())
+    options = {"num_workers": 2, "infinite": infinite, name: failing}
+    with pytest.raises(KeyError, match="mine") as kept:
+        list(shard_loader(numbered(tmp_path, [40]), 2, **options))
+    assert kept.tb is not None
+    assert set(multiprocessing.active_children()) <= children
+
+
+# How a camera stores an upright picture, for each EXIF orientation.
+STORED = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.T,
+    6: np.rot90,
+    7: lambda a: a.T[::-1, ::-1],
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+def tagged(upright, orientation, kind):
+    (tags := Image.Exif())[0x0112] = orientation
+    picture = Image.fromarray(STORED[orientation](upright).copy())
+    picture.save(file := io.BytesIO(), kind, exif=tags, quality=100)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+@pytest.mark.parametrize("opened", [False, True])
+def test_every_orientation_comes_upright(tmp_path, orientation, kind, opened):
+    mask = np.zeros((24, 16), bool)
+    mask[16:, :8] = True
+    grey = np.uint8(255 * mask)
+    files = {kind: tagged(grey, orientation, kind), "mask.png": tagged(grey, orientation, "png")}
+    files["vertices.png"] = tagged(np.uint16(mask * 999), orientation, "png")
+    (path := tmp_path / f"photo.{kind}").write_bytes(files[kind])
+    np.testing.assert_array_equal(load_asset(path)[0] > 128, mask)
+    if opened:
+        files = {k.replace("webp", "png"): Image.open(io.BytesIO(v)) for k, v in files.items()}
+    sample = files | {"plain_mask.png": mask, "keypoints.json": [[4, 18, 1]]}
+    write_shards([sample], tmp_path / "out")
+    (batch,) = shard_loader(tmp_path / "out", 1, device="cpu")
+    for got in (batch["image"][:, 0] > 128, batch["mask"], batch["plain_mask"], batch["vertices"]):
+        np.testing.assert_array_equal(got[0] > 0, mask)
+    (alone,) = shard_loader(tmp_path / "out", 1, fields=["keypoints"])
+    assert batch["keypoints"].tolist() == alone["keypoints"].tolist() == [[[0.25, 0.75, 1]]]
+
+
+@pytest.mark.parametrize("entry", ["mask.png", "body_vertices.npy"])
+@pytest.mark.parametrize("opened", [False, True])
+def test_labels_that_fit_only_the_sideways_picture_are_refused(tmp_path, entry, opened):
+    photo = tagged(np.zeros((6, 4), np.uint8), 6, "jpeg")
+    sample = {"jpg": Image.open(io.BytesIO(photo)) if opened else photo}
+    sample[entry] = np.ones((4, 6), np.uint8)
+    with pytest.raises(DataError, match="fits the picture as stored"):
+        list(shard_loader(write_shards([sample], tmp_path), 1))
+
+
+def posed(folder, points, ours, **options):
+    "Two samples a shard, of a picture 64 wide and 32 high."
+    picture = np.zeros((32, 64), np.uint8)
+    samples = ({"png": picture, "keypoints.npy": np.array(one, float)} for one in points)
+    write_shards(samples, folder, max_samples=2, **options)
+    if not ours:
+        (folder / "index.json").unlink()
+    return folder
+
+
+def points_in(path, **options):
+    return flat(b["keypoints"].tolist() for b in shard_loader(path, 3, shuffle=False, **options))
+
+
+FRACTIONS = np.array([[[k / 8, 0.5, 2], [0.25, 1.125, 1], [np.nan, 9999, 0]] for k in range(6)])
+FRACTIONS[0, :2] = [[1 / 128, 1 / 64, 1]] * 2  # within the first pixel
+SERVED = [[[k / 8, 0.5, 1], [0.25, 1, 0], [0, 0, 0]] for k in range(6)]
+SERVED[0][:2] = [[1 / 128, 1 / 64, 1]] * 2
+
+
+@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("scale", [(1, 1, 1), (64, 32, 1)])
+def test_both_units_load_alike_on_every_rank(tmp_path, ours, scale):
+    folder = posed(tmp_path, FRACTIONS * scale, ours)
+    assert points_in(folder, num_workers=1) == SERVED
+    assert flat(points_in(folder, rank=rank, world_size=6) for rank in range(6)) == SERVED
+
+
+def test_each_of_our_folders_has_its_own_unit(tmp_path):
+    folders = [posed(tmp_path / "a", FRACTIONS, True), posed(tmp_path / "b", FRACTIONS, False)]
+    folders.append(posed(tmp_path / "c", FRACTIONS * (64, 32, 1), True))
+    assert points_in(folders) == SERVED * 3
+    indexes = [json.loads((tmp_path / name / "index.json").read_text()) for name in "ac"]
+    stamps = [(index["keypoints"], index["format_version"]) for index in indexes]
+    assert stamps == [("normalized", 2), ("pixels", 1)]
+
+
+def test_a_recorded_unit_is_not_judged_again_and_an_index_without_one_is_pixels(tmp_path):
+    folder = posed(tmp_path, [[[0.5, 0.5, 1]]], True, keypoints="pixels")
+    assert points_in(folder) == [[[1 / 128, 1 / 64, 1]]]
+    assert points_in(folder, keypoints="normalized") == [[[0.5, 0.5, 1]]]
+    index = json.loads((folder / "index.json").read_text())
+    del index["keypoints"]
+    (folder / "index.json").write_text(json.dumps(index))
+    assert points_in(folder) == [[[1 / 128, 1 / 64, 1]]]
+
+
+@pytest.mark.parametrize("xs", [[1], [1.5], [0.5, 40], [0.5] * 9 + [40], [0.5] * 2 + [40] * 8])
+def test_an_ambiguous_unit_is_refused_until_it_is_given(tmp_path, xs):
+    with pytest.warns(DataWarning, match="recorded as pixels"):
+        folder = posed(tmp_path, [[[x, 0, 1]] for x in xs], False)
+    with pytest.raises(DataError, match=r'ambiguous.*keypoints="normalized"'):
+        shard_loader(folder, 1)
+    assert shard_loader(folder, 1, fields=["image"]).num_samples == len(xs)
+    assert points_in(folder, keypoints="pixels") == [[[x / 64, 0, 1]] for x in xs]
+    assert points_in(folder, keypoints="normalized") == [[[min(x, 1), 0, x <= 1]] for x in xs]
+
+
+@pytest.mark.parametrize("stored", [[16, 16, 1], [0.25, 0.5, 1]])
+@pytest.mark.parametrize("better", [[48, 8, 1], [0.75, 0.25, 1]])
+def test_replacement_keypoints_have_their_own_unit(tmp_path, stored, better):
+    folder = posed(tmp_path / "shards", [[stored]] * 2, False)
+    (path := tmp_path / "better.json").write_text(json.dumps({"000000001": [better]}))
+    assert points_in(folder, keypoints_file=path) == [[[0.25, 0.5, 1]], [[0.75, 0.25, 1]]]
+
+
+def test_the_decoders_in_a_plain_webdataset_pipeline(tmp_path):
+    points = np.array([[0, 1, 2], [-0.5, 0, 1], [0, 1.5, 1], [0.5, 0.5, -1], [np.nan, 0, 1]], ">f8")
+    vertices = np.arange(6, dtype=np.uint16).reshape(2, 3).T
+    members = {"a.keypoints.npy": encoded(points), "a.vertices.npy": encoded(vertices)}
+    decode = wds.decode(
+        wds.handle_extension("keypoints.npy", kp_decoder),
+        wds.handle_extension("vertices.npy", vertices_decoder),
+    )
+    with write_tar(tmp_path / "a.tar", members).open("rb") as stream:
+        files = wds.tariterators.tar_file_expander([{"url": "a.tar", "stream": stream}])
+        (sample,) = decode(wds.tariterators.group_by_keys(files))
+    expected = np.column_stack([points[:, :2], [1, 0, 0, 0, 0]]).astype("f4")
+    np.testing.assert_array_equal(sample["keypoints.npy"].numpy(), expected, strict=True)
+    np.testing.assert_array_equal(sample["vertices.npy"].numpy(), np.int32([vertices]), strict=True)
+
+
+@pytest.mark.parametrize("decoder", [kp_decoder, vertices_decoder])
+@pytest.mark.parametrize("bad", [[[2**31]], [[0.5]], [[np.nan]], [1], [[{}]], [["a", "b", "c"]]])
+def test_the_decoders_refuse_what_they_would_change(decoder, bad):
+    with pytest.raises(DataError):
+        decoder(encoded(np.array(bad)))
 
 
 if __name__ == "__main__":

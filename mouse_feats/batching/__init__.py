@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from mouse_feats.batching.collation import collate as collate
     from mouse_feats.batching.collation import collate_eval as collate_eval
     from mouse_feats.batching.data_module import DataModule as DataModule
+    from mouse_feats.batching.decoders import kp_decoder as kp_decoder
+    from mouse_feats.batching.decoders import vertices_decoder as vertices_decoder
     from mouse_feats.batching.file_loader import DatasetConfig as DatasetConfig
     from mouse_feats.batching.file_loader import Sample as Sample
     from mouse_feats.batching.file_loader import load_asset as load_asset
@@ -31,6 +33,7 @@ __getattr__, __dir__ = lazy_names(
         "collation": "collate collate_eval batching",
         "file_loader": "DatasetConfig load_asset Sample",
         "data_module": "DataModule",
+        "decoders": "kp_decoder vertices_decoder",
         "shards": "shard_loader",
         "shard_writer": "write_shards",
         "prefetch": "DataPrefetcher",

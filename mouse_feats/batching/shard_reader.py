@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 from webdataset.tariterators import base_plus_ext, group_by_keys
 
+from .keypoint_units import holds_keypoints
 from .shard_writer import read_index
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
@@ -166,18 +167,21 @@ class Contents(NamedTuple):
 
     samples: int
     scattered: bool = False
+    has_keypoints: bool = False  # known only from a survey
 
 
 def _survey(path: Path) -> Contents:
     with _opened(path) as file:
-        by_key = itertools.groupby(_members(file), lambda member: member.key)
+        members = list(_members(file))
+        by_key = itertools.groupby(members, lambda member: member.key)
         runs = [(key, *sorted(member.name for member in run)) for key, run in by_key]
         keys = len({key for key, *_ in runs})
         scattered = len(set(runs)) > keys
         names = (name for _, *run in (runs if scattered else set(runs)) for name in run)
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise OSError(f"it holds {listed(twice, 3)} twice")
-    return Contents(keys if scattered else len(runs), scattered)
+    has_keypoints = any(holds_keypoints(member.suffix) for member in members)
+    return Contents(keys if scattered else len(runs), scattered, has_keypoints)
 
 # %% ../../nbs/02_batching/06_shard_reader.ipynb #be867f73
 def _gathered(members: Iterable[_Member]) -> Iterator[_Member]:
@@ -238,7 +242,7 @@ def read_span(
 ) -> Iterator[dict[str, Any]]:
     "The samples numbered `span` when the shards, with their `counts`, are laid end to end."
     end = 0
-    for shard, (count, scattered) in counts:
+    for shard, (count, scattered, _) in counts:
         first, end = end, end + count
         if max(first, span.start) >= min(end, span.stop):
             continue

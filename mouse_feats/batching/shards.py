@@ -18,9 +18,11 @@ from torch.utils.data import DataLoader
 
 from .collation import as_it_is
 from .decoders import SampleDecoder
-from .prefetch import DataPrefetcher
+from .keypoint_units import Unit, UnitVotes, check_unit, holds_keypoints
+from .prefetch import DataPrefetcher, end_pass
 from .shard_reader import Contents, count_samples, find_shards, read_shard
 from .shard_stream import ReadPlan, ShardStream, even_span
+from .shard_writer import read_index, read_unit
 from ..core.devices import get_rank, get_world_size
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
@@ -39,7 +41,7 @@ def _unpack(messages: Iterator[tuple[str, Any]], skipped: set[str]) -> Generator
                     warnings.warn(warning, DataWarning, stacklevel=2)
                 skipped.add(content)
     finally:
-        del messages  # stops the workers, which a traceback would otherwise keep alive
+        end_pass(messages)
 
 # %% ../../nbs/02_batching/09_shards.ipynb #e0f2bcd3
 def _steps_owed(plan: ReadPlan, rank: int, world: int) -> int:
@@ -155,6 +157,32 @@ def _checked_counts(
         )
     return counts, damaged
 
+# %% ../../nbs/02_batching/09_shards.ipynb #7d57e959
+def _normalized(
+    counts: dict[Path, Contents], decoder: SampleDecoder, unit: Unit | None
+) -> set[str]:
+    "The shards whose keypoints are fractions of the picture already."
+    if unit is not None or not decoder.needs("keypoints.npy"):
+        return set(map(str, counts)) if unit == "normalized" else set()
+    units: dict[Path, Unit] = {}
+    for folder in {shard.parent for shard in counts}:
+        if index := read_index(folder):
+            units |= dict.fromkeys((folder / name for name in index), read_unit(folder))
+    others = [shard for shard in counts if shard not in units and counts[shard].has_keypoints]
+    votes = UnitVotes()
+    for shard in others:
+        for sample in read_shard(shard, holds_keypoints, counts[shard].scattered):
+            if sample["__key__"] not in decoder.keypoints:
+                for suffix in filter(holds_keypoints, sample):
+                    votes.add_file(suffix, sample[suffix])
+    if (judged := votes.unit()) is None:
+        raise DataError(
+            f"The unit of the keypoints in {listed(others, 3)} is ambiguous: {votes}. Pass "
+            'keypoints="normalized" or keypoints="pixels"; if both are there, load them apart.'
+        )
+    units |= dict.fromkeys(others, judged)
+    return {str(shard) for shard in counts if units.get(shard) == "normalized"}
+
 # %% ../../nbs/02_batching/09_shards.ipynb #8790a60b
 def shard_loader(
     path: PathLike | Iterable[PathLike],
@@ -175,6 +203,7 @@ def shard_loader(
     optional: Iterable[str] = (),
     unstacked: Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
+    keypoints: Unit | None = None,
     keypoints_file: PathLike | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     in_step: bool = True,
@@ -192,7 +221,9 @@ def shard_loader(
 
     Only `fields` are decoded (all, if None), and `optional` ones, which come as lists with None
     where a sample has none. `unstacked` fields come as lists too. `rename` maps old names to new;
-    `keypoints_file` is JSON from sample key to `[K, 3]` in pixels, replacing the stored points.
+    `keypoints_file` is JSON from sample key to `[K, 3]`, replacing the stored points.
+    `keypoints` is their stored unit, "pixels" or "normalized". Without it, the index says, and
+    shards that have none are judged together by their values. A batch has them in 0..1.
 
     `on_error="skip"` passes over damage, and lists it in the result's `skipped_shards` and
     `skipped_samples`. `in_step` gives all ranks the same number of batches. `rank` and
@@ -204,9 +235,11 @@ def shard_loader(
         raise DataError(f"transform must be a function, not {transform!r}.")
     if on_error not in ("raise", "skip"):
         raise DataError(f'on_error must be "raise" or "skip", not {on_error!r}.')
+    check_unit(keypoints)
     place, skip = _place(rank, world_size), on_error == "skip"
-    decoder = SampleDecoder(fields, optional, unstacked, rename, keypoints_file)
+    decoder = SampleDecoder(fields, optional, unstacked, rename, keypoints_file, keypoints)
     counts, damaged = _checked_counts(find_shards(path), skip, decoder, keypoints_file)
+    decoder.normalized = _normalized(counts, decoder, keypoints)
     plan = ReadPlan(
         counts=counts,
         decoder=decoder,

@@ -162,4 +162,11 @@ def shard_dataset(
     with Progress(
         samples, total=total, unit="frame", leave=False, disable=not progress or None
     ) as bar:
-        return write_shards(bar, out, max_samples=max_samples, overwrite=overwrite, metadata=about)
+        return write_shards(
+            bar,
+            out,
+            max_samples=max_samples,
+            overwrite=overwrite,
+            metadata=about,
+            keypoints="pixels",
+        )

@@ -78,6 +78,7 @@ def write_all():
     _claim_folder(Path("demo"))
     mf.save_features("features.h5", {"cage": FEATURES})
     mf.write_shards(({"__key__": f"s{k}", "x.npy": FEATURES[k]} for k in range(4)), "shards")
+    mf.write_shards([{"keypoints.json": [[0.25, 0.5, 1]]}], "normalized_shards")
     layer = torch.nn.Linear(1, 1, bias=False)
     layer.weight.data.fill_(3)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.5, momentum=0.9)
