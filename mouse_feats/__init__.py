@@ -17,10 +17,15 @@ if TYPE_CHECKING:
     from mouse_feats.batching import DatasetConfig as DatasetConfig
     from mouse_feats.batching import collate as collate
     from mouse_feats.batching import collate_eval as collate_eval
+    from mouse_feats.batching import kp_decoder as kp_decoder
     from mouse_feats.batching import shard_loader as shard_loader
+    from mouse_feats.batching import vertices_decoder as vertices_decoder
     from mouse_feats.batching import write_shards as write_shards
     from mouse_feats.behavior.config import TrainConfig as TrainConfig
+    from mouse_feats.behavior.embed import embed as embed
     from mouse_feats.behavior.predict import predict as predict
+    from mouse_feats.behavior.predict import predict_proba as predict_proba
+    from mouse_feats.behavior.predict import to_bouts as to_bouts
     from mouse_feats.behavior.pretrain import pretrain as pretrain
     from mouse_feats.behavior.run import load_run as load_run
     from mouse_feats.behavior.train import train as train
@@ -83,7 +88,10 @@ if TYPE_CHECKING:
     from mouse_feats.video import get_video_length as get_video_length
     from mouse_feats.video import load_features as load_features
     from mouse_feats.video import load_frames as load_frames
+    from mouse_feats.video import load_frames_opencv as load_frames_opencv
     from mouse_feats.video import load_video as load_video
+    from mouse_feats.video import load_video_ffmpeg as load_video_ffmpeg
+    from mouse_feats.video import load_video_opencv as load_video_opencv
     from mouse_feats.video import random_crop as random_crop
     from mouse_feats.video import random_temporal_crop as random_temporal_crop
     from mouse_feats.video import repeat_tensor as repeat_tensor
@@ -119,7 +127,8 @@ __getattr__, __dir__ = lazy_names(
         "seeker.train": "load_seeker train_seeker",
         "seeker.track": "seek_animal",
         "behavior.run": "load_run",
-        "behavior.predict": "predict",
+        "behavior.predict": "predict predict_proba to_bouts",
+        "behavior.embed": "embed",
         "scoring.scores": "score",
         "scoring.kaggle": "mabe_score",
         "review.ethogram": "plot_ethogram",
@@ -130,13 +139,14 @@ __getattr__, __dir__ = lazy_names(
         ),
         "video": (
             "VideoReader animate center_crop get_video_length load_features "
-            "load_frames load_video random_crop random_temporal_crop repeat_tensor "
+            "load_frames load_frames_opencv load_video load_video_ffmpeg load_video_opencv "
+            "random_crop random_temporal_crop repeat_tensor "
             "resize_frame save_features"
         ),
         "review.clips": "cut_clips",
         "batching": (
             "DataModule DataPrefetcher DatasetConfig batching collate collate_eval "
-            "shard_loader write_shards"
+            "kp_decoder shard_loader vertices_decoder write_shards"
         ),
         "formats.shards": "shard_dataset",
         "formats.importer": "import_files",

@@ -20,7 +20,7 @@ from mouse_feats.seeker.network import Crowd
 class Clock:
     """A network that says yes from the 40th to the 69th of every hundred frames."""
 
-    hz, reach, stride = 15, 6, 2
+    hz, reach, stride, code = 15, 6, 2, None
 
     def features(self, batch):
         return None

@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mouse_feats as mf
+from mouse_feats.behavior.decoding import Cut, decode
 from mouse_feats.behavior.folds import hold_out
-from mouse_feats.behavior.inference import decode
 from mouse_feats.behavior.labels import Timeline, VideoLabels, read_labels
 from mouse_feats.behavior.network import BehaviorNetwork
+from mouse_feats.behavior.own_code import OwnCode
 from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
 from mouse_feats.data.bouts import UNKNOWN, Behavior
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video
 from mouse_feats.lookup.features import PairWindows, pair_features
-from mouse_feats.review.run_record import Rule
 from mouse_feats.scoring.kaggle import score_kaggle
 from mouse_feats.training import StepState
 
@@ -70,8 +70,8 @@ def test_chaser_and_chased_are_told_apart(study):
 class PerSample(BehaviorNetwork):
     """A second architecture, which shares no layer's name, stride or reach with the first."""
 
-    def __init__(self, config, vocabularies):
-        super().__init__(config, stride=1, context=0)
+    def __init__(self, config, vocabularies, code=None):
+        super().__init__(config, code or OwnCode(), stride=1, context=0)
         self.first = torch.nn.Linear(self.n_features, config.model.width)
         self.last = torch.nn.Linear(config.model.width, self.n_outputs)
 
@@ -197,8 +197,8 @@ def test_decoding_equals_a_choice_made_frame_by_frame(seed, chunk, may_overlap):
     behaviors, cuts = [Behavior(1, 2, a) for a in "abc"], {"a": 0.3, "b": 0.5, "c": 0.6}
     allowed = [("a", "b", True)] if may_overlap else []
     found = np.zeros((3, 20), bool)
-    rules = {action: Rule(threshold=cut) for action, cut in cuts.items()}
-    bouts = decode(dict(zip(behaviors, p, strict=True)), 1, 20, rules, (), allowed, chunk)
+    rules = {action: Cut(cut) for action, cut in cuts.items()}
+    bouts = decode(dict(zip(behaviors, p, strict=True)), np.arange(21.0), rules, (), allowed, chunk)
     for behavior, start, stop, confidence in bouts:
         k = behaviors.index(behavior)
         assert not found[k, max(start - 1, 0) : stop + 1].any()
@@ -326,8 +326,8 @@ def test_an_animal_does_one_thing_at_a_time_unless_the_labels_say_otherwise():
     curves = {behavior: np.full(3, p, "float32") for behavior, p in sure.items()}
 
     def kept(*rules):
-        bouts = decode(curves, 1, 3, dict.fromkeys(["attack", "rear"], Rule(threshold=0.5)), *rules)
-        return [round(confidence, 1) for *_, confidence in bouts]
+        bouts = decode(curves, np.arange(4.0), dict.fromkeys(["attack", "rear"], Cut(0.5)), *rules)
+        return sorted((round(confidence, 1) for *_, confidence in bouts), reverse=True)
 
     assert kept() == [0.9, 0.7]
     assert kept(["attack"]) == [0.9]

@@ -16,7 +16,7 @@ from test_behavior import CHASES, PARTS, SMALL, recording, relabel, windows_of
 
 import mouse_feats as mf
 from mouse_feats.behavior.folds import cross_folds, group_videos
-from mouse_feats.behavior.inference import _pair_probabilities
+from mouse_feats.behavior.inference import sweep
 from mouse_feats.behavior.labels import VideoLabels
 from mouse_feats.behavior.tuning import Tally, evidence, fit_tuning
 from mouse_feats.cli import main
@@ -226,8 +226,9 @@ def test_long_gaps_leave_no_seams(tmp_path):
     videos = mf.write_dataset(tmp_path, [one])
     config = mf.TrainConfig(actions=["a"], model={"depth": 1}, features_config={"bodyparts": PARTS})
     windows = windows_of(videos, config)
-    query = [config.new_network(windows.lookup.vocabularies).eval()], config, windows
-    short, long = (_pair_probabilities(*query, videos[0], (1, 2), piece) for piece in (20, 2048))
+    network = config.new_network(windows.lookup.vocabularies).eval()
+    query = lambda batch: network(batch).sigmoid().mean(0), network, config, windows
+    short, long = (sweep(*query, videos[0], (1, 2), piece) for piece in (20, 2048))
     np.testing.assert_allclose(short, long, atol=1e-4)
 
 

@@ -62,6 +62,11 @@ def test_a_run_predicts_what_it_did(run, bouts):
     assert len(then ^ now) <= 2  # another processor may round a frame across the threshold
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)  # the first had none
+def test_probabilities_give_the_bouts_that_they_did():
+    assert frames_of(mf.to_bouts("probabilities", "folded_run")) == frames_of("folded_bouts.csv")
+
+
 def test_a_pretrained_run_starts_another():
     config = mf.load_run("pretrained_run").config.model_dump(include={"model", "features_config"})
     assert mf.train("data", "new", config, init="pretrained_run", steps=1, **QUIET).thresholds

@@ -6,8 +6,10 @@
 __all__ = ['add_commands']
 
 # %% ../../nbs/14_cli/03_behavior.ipynb #993874bf
-from argparse import Namespace
+import re
+from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
+from typing import Any
 
 from mouse_feats.cli.options import (
     POSE_FLAGS,
@@ -41,15 +43,33 @@ def _pretrain(args: Namespace) -> None:
     run_trainer(args, pretrain, "cache")
 
 
+_RULES = {
+    "threshold": ("P", "the least probability of a bout's frames (default: the model's)"),
+    "min-seconds": ("S", "drop shorter bouts"),
+    "merge-seconds": ("S", "first join bouts that are at most this far apart"),
+}
+
+
+def _per_action(text: str) -> list[tuple[str, float]]:
+    "The numbers in `0.5,attack=0.6`, by action. A bare number is for all the others."
+    items = (item.rpartition("=") for item in re.split(r",(?![^()]*\))", text))
+    try:
+        return [(action.strip() or "all", float(number)) for action, _, number in items]
+    except ValueError:
+        raise ArgumentTypeError("give a number, or ACTION=NUMBER") from None
+
+
 def _predict(args: Namespace) -> None:
     "Find bouts with a trained model, and write them as CSV."
     from mouse_feats.behavior.predict import predict
 
+    rules: dict[str, Any] = {k: dict(own) for k, own in given(args, " ".join(_RULES)).items()}
     bouts = predict(
         args.run,
         args.dataset,
         args.out,
-        **given(args, f"split kaggle all_pairs device films lab {POSE_FLAGS}"),
+        **given(args, f"split kaggle all_pairs device films lab {POSE_FLAGS} probabilities"),
+        **rules,
     )
     print(f"Wrote {len(bouts):,} bout{'s' * (len(bouts) != 1)} to {args.out}.")
 
@@ -84,3 +104,6 @@ def add_commands(commands: Commands) -> None:
     add("--lab", metavar="NAME", help="the pose files' lab, if the model knows several")
     add("--kaggle", action="store_true", help="write a MABe submission")
     add("--all-pairs", action="store_true", help="ask about every animal in every role")
+    add("--probabilities", metavar="DIR", help="also write every frame's, in a file for each video")
+    for flag, (unit, text) in _RULES.items():
+        add(f"--{flag}", metavar=f"[ACTION=]{unit}", type=_per_action, action="extend", help=text)

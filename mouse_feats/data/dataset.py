@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['DATASET_VERSION', 'SPLIT_COLUMNS', 'NUMBER_READERS', 'Videos', 'BAD_ROW', 'Dataset', 'check_version', 'find_splits',
            'read_split_table', 'read_split_cells', 'load_dataset', 'load_to_change', 'is_dataset', 'open_split',
-           'as_dataset', 'videos_and_problems']
+           'as_dataset', 'dataset_in_memory', 'videos_and_problems']
 
 # %% ../../nbs/04_data/08_dataset.ipynb #9ec9f204
 import copy
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 import pandas as pd
 
 from ..core.errors import DataError, listed, suggest
@@ -21,6 +23,7 @@ from ..core.files import PathLike, check_whole, read_json, repair
 from . import tables
 from .bouts import no_bouts
 from .cells import read_cells
+from .tracks import Tracks, check_size
 from .video import Video, check_name
 
 # %% ../../nbs/04_data/08_dataset.ipynb #43b8a839
@@ -102,6 +105,13 @@ class Dataset(Sequence[Video]):
         rows = pd.Index(self.table["video_id"]).get_indexer(pd.Index(list(part._videos)))
         part.table = self.table.iloc[rows].reset_index(drop=True)
         return part
+
+    def changed(self, change: Callable[[Video], Video]) -> "Dataset":
+        "With `change(video)` in place of each video, under the same id."
+        other = copy.copy(self)
+        other._order = [*map(change, self)]
+        other._videos = dict(zip(self._videos, other._order, strict=True))
+        return other
 
     def bouts(self) -> pd.DataFrame:
         "The labels of every video that has any, as one bouts table."
@@ -271,6 +281,23 @@ def _checked_cell(name: str, text: str, number: int, source: Path, decimal: str 
     except DataError as error:
         raise DataError(f"{source}, row {number}: {error}") from None
     return value
+
+# %% ../../nbs/04_data/08_dataset.ipynb #5938383e
+def dataset_in_memory(tracks: Sequence[Tracks], fps: float, lab: str) -> Dataset:
+    "A video for each of `tracks`, with ids from 1."
+    for k, own in enumerate(tracks, 1):
+        check_size(len(own.xy), len(own.mice), len(own.bodyparts), f"Tracks {k}")
+        if not own.mice or not all(isinstance(m, int | np.integer) and m >= 0 for m in own.mice):
+            raise DataError(f"Tracks {k} has the mice {own.mice}. Number them 1, 2, and so on.")
+        if (np.abs(np.asarray(own.xy)) > 1e9).any():
+            raise DataError(f"Tracks {k} has an infinite or vast point. Use NaN for a missing one.")
+    rows = [
+        {"video_id": k, "cnt_frames": len(own.xy), "body_parts_tracked": [*own.bodyparts]}
+        for k, own in enumerate(tracks, 1)
+    ]
+    table = pd.DataFrame(rows).assign(lab_id=lab, frames_per_second=fps)
+    videos = Dataset(table, "", "memory")
+    return videos.changed(lambda video: replace(video, in_memory=tracks[video.video_id - 1]))
 
 # %% ../../nbs/04_data/08_dataset.ipynb #e2d3b9a9
 BAD_ROW = "_bad_row"

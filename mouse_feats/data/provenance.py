@@ -48,6 +48,7 @@ class Provenance(Config):
 
     methods: str
     thresholds: dict[str, float]
+    rules: dict[str, dict[str, float]] = Field(default={}, description="A user's, by action")
     unlearnt: dict[str, str] = Field(default={}, description="Actions with no bouts, and why")
     behaviors: list[tuple[int, int, str]] = Field(default=[], description="Agent, target, action")
     undirected: list[str] = []

@@ -111,6 +111,17 @@ class Points:
         confidence = None if self.confidence is None else spread(self.confidence)
         return Tracks(np.stack([spread(self.x), spread(self.y)], -1), self.mice, names, confidence)
 
+    @classmethod
+    def of(cls, tracks: Tracks) -> "Points":
+        "A row for every point of `tracks`, missing or not. The inverse of `dense`."
+        order = np.argsort(tracks.mice)
+        frame, mouse, part = np.indices(tracks.xy.shape[:3], np.int32).reshape(3, -1)
+        x, y = np.asarray(tracks.xy, np.float32)[:, order].reshape(-1, 2).T
+        sure = tracks.confidence
+        sure = None if sure is None else np.asarray(sure, np.float32)[:, order].ravel()
+        mice = tuple(sorted(map(int, tracks.mice)))
+        return cls(frame, mouse, part, x, y, sure, mice, tuple(tracks.bodyparts), len(tracks.xy))
+
 # %% ../../nbs/04_data/03_tracks.ipynb #675934ab
 def read_parquet(
     path: Path, required: Sequence[str], optional: Sequence[str] = (), coded: Sequence[str] = ()

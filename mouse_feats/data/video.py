@@ -116,7 +116,8 @@ def _film_times(path: Path | None, fps: float) -> NDArray[np.float64] | None:
 # %% ../../nbs/04_data/07_video.ipynb #0030b170
 @dataclass(frozen=True, eq=False, repr=False)
 class Video:
-    "A recording's facts. `row` has every column, and `scored_frames` is `None` for all frames."
+    """A recording's facts. `row` has every column, and `scored_frames` is `None` for all frames.
+    A video that has no files holds its tracks `in_memory`."""
 
     root: Path
     split: str
@@ -128,6 +129,7 @@ class Video:
     undirected: frozenset[str]
     scored_frames: tuple[Span, ...] | None
     cnt_frames: int | None
+    in_memory: Tracks | None = None
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any], root: Path, split: str) -> "Video":
@@ -177,7 +179,7 @@ class Video:
     @cached_property
     def clock(self) -> Clock:
         "By the stored timestamps, or else by those of its film, or else by its frame rate."
-        if self.timestamps_path.exists():
+        if self.in_memory is None and self.timestamps_path.exists():
             return Clock(self.fps, read_timestamps(self.timestamps_path))
         return Clock(self.fps, _film_times(self.video_path, self.fps))
 
@@ -228,6 +230,8 @@ class Video:
 
     def points(self) -> Points:
         "Read the tracking file's rows."
+        if self.in_memory is not None:
+            return Points.of(self.in_memory)
         return read_points(self.tracking_path, self.cnt_frames)
 
     def tracks(self, bodyparts: Sequence[str] | None = None) -> Tracks:

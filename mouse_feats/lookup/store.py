@@ -207,16 +207,16 @@ def named_mice(video: Video) -> set[int]:
 def _measure(video: Video, parts: int) -> tuple[Extent, int]:
     "A video's extent, and the number of points in its file."
     limits = {"mouse_id": MAX_MICE} | ({} if video.cnt_frames else {"video_frame": MAX_FRAMES})
-    table = read_parquet(video.tracking_path, list(limits))
-    if all(_is_counted(table[name], limit) for name, limit in limits.items()):
-        tracked = pc.unique(table["mouse_id"]).to_pylist()
+    table = None if video.in_memory else read_parquet(video.tracking_path, list(limits))
+    if table and all(_is_counted(table[name], limit) for name, limit in limits.items()):
+        tracked, count = pc.unique(table["mouse_id"]).to_pylist(), table.num_rows
         frames = video.cnt_frames or pc.max(table["video_frame"]).as_py() + 1
     else:  # the full reader converts what is unusual, and explains what is wrong
         points = video.points()
-        tracked, frames = points.mice, points.n_frames
+        tracked, frames, count = points.mice, points.n_frames, len(points.x)
     mice = tuple(sorted({*tracked, *named_mice(video)}))
     check_size(frames, len(mice), parts, video.tracking_path)
-    return Extent(video.video_id, mice, frames, video.fps), table.num_rows
+    return Extent(video.video_id, mice, frames, video.fps), count
 
 # %% ../../nbs/07_lookup/04_store.ipynb #c2f9aeef
 def _read_video(

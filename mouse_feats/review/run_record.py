@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEAST_SKILL', 'MAYBE_KNOWN_ANIMALS', 'RUN_VERSION', 'RunLike', 'Rule', 'Tuning', 'Fold', 'TrainingRecord',
-           'note_failures', 'caveats', 'RunRecord', 'run_provenance']
+           'note_failures', 'caveats', 'RunRecord', 'read_record', 'run_provenance']
 
 # %% ../../nbs/08_review/03_run_record.ipynb #b158642a
 import os
@@ -72,6 +72,8 @@ class TrainingRecord(Config):
     folds: list[Fold] = Field(default=[], description="One for each network, or none")
     counts: list[dict[str, Any]] = Field(default=[], description="Scores.counts, out of fold")
     started_from: Literal["", "pretrain", "train"] = Field(default="", description="With --init")
+    own_network: str = Field(default="", description="The class of a user's network, if any")
+    own_features: int = Field(default=0, ge=0, description="How many a user's function added")
     held_out_f1: dict[str, float] = Field(default={}, description="Of the actions with examples")
     behaviors: list[tuple[int, int, str]] = Field(default=[], description="Agent, target, action")
     undirected: list[str] = []
@@ -92,6 +94,10 @@ class TrainingRecord(Config):
     def thresholds(self) -> dict[str, float]:
         "The least confidence of a frame in a bout, pooled over labs."
         return {action: rule.threshold for action, rule in self.tuning.pooled.items()}
+
+    def rules(self, lab: str, fold: int = 0) -> dict[str, Rule]:
+        "Each action's rule for a video of `lab` that lies in `fold`, from 1, or else in none."
+        return (self.folds[fold - 1].tuning if fold else self.tuning).rules(lab)
 
     @property
     def scores(self) -> Scores | None:
@@ -182,12 +188,20 @@ class RunRecord:
         note_failures(learnt)
         return cls(settings, learnt)
 
+    @property
+    def record(self) -> Self:
+        "Itself, so that it serves wherever a run does."
+        return self
+
 # %% ../../nbs/08_review/03_run_record.ipynb #4d26c767
-def _networks(settings: Mapping[str, Any]) -> str:
+def _networks(settings: Mapping[str, Any], learnt: TrainingRecord) -> str:
     model = settings["model"]
     count, kind = model["members"] * settings["folds"], "temporal convolutional network"
+    size = f"{model['depth']} blocks of width {model['width']}"
+    if learnt.own_network:
+        kind, size = "custom network", f"{learnt.own_network}; [describe it here]"
     networks = f"the mean of {count} {kind}s" if count > 1 else f"a {kind}"
-    return f"{networks} ({model['depth']} blocks of width {model['width']})"
+    return f"{networks} ({size})"
 
 # %% ../../nbs/08_review/03_run_record.ipynb #0dce2ba4
 _STARTS = {
@@ -204,10 +218,13 @@ def _training(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str]:
         f"Behaviour ({', '.join(settings['actions'])}) was classified with mouse_feats "
         f"{learnt.release} from the distances, speeds and angles of {len(parts)} body parts "
         f"({', '.join(parts)}), sampled at {hz:.3g} Hz.",
-        f"The model was {_networks(settings)}, trained from {_STARTS[learnt.started_from]} for "
+        f"The model was {_networks(settings, learnt)}, trained from "
+        f"{_STARTS[learnt.started_from]} for "
         f"{settings['steps']} steps of {settings['batch_size']} windows (seed {settings['seed']}) "
         f"on {videos} labelled video{'s' * (videos != 1)}.",
     ]
+    if count := learnt.own_features:
+        said.append(f"It also had {count} custom feature{'s' * (count != 1)} [describe here].")
     if columns := settings["model"]["columns"]:
         said.append(f"Besides pose, it was given each video's {', '.join(columns)}.")
     return said
@@ -248,20 +265,21 @@ class _LoadedRun(Protocol):
 RunLike = _LoadedRun | PathLike
 
 
-def _described(run: RunLike) -> tuple[RunRecord, str]:
-    "The record of `run`, and its methods paragraph."
+def _methods(record: RunRecord) -> str:
+    parts = record.settings, record.learnt
+    return " ".join(_training(*parts) + _evaluation(*parts) + caveats(record.learnt))
 
-    def with_methods(record: RunRecord) -> tuple[RunRecord, str]:
-        parts = record.settings, record.learnt
-        return record, " ".join(_training(*parts) + _evaluation(*parts) + caveats(record.learnt))
 
+def read_record(run: RunLike) -> RunRecord:
+    "The record of a run, or of its folder."
     if not isinstance(run, str | os.PathLike):
-        return with_methods(run.record)
+        return run.record
     content = read_run_json(run, "run", RUN_VERSION, "train")
     try:
-        return with_methods(RunRecord.parse(content))
+        _methods(record := RunRecord.parse(content))  # which reads the settings
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise damaged_run(run, error) from error
+    return record
 
 # %% ../../nbs/08_review/03_run_record.ipynb #ec6b0383
 def run_provenance(
@@ -270,13 +288,13 @@ def run_provenance(
     """The provenance of the bouts that `run` finds in `videos`, which were read with `importing`.
 
     Each of the run's actions is either in its `thresholds` or in its `unlearnt`."""
-    record, methods = _described(run)
+    record = read_record(run)
     if not record.settings["actions"]:
         raise DataError("A pretrained run finds no bouts. Give the run that `predict` used.")
     learnt, unlearnt = record.learnt, record.learnt.tuning.unlearnt()
     counted = {row["video_id"] for row in learnt.counts}
     return Provenance(
-        methods=methods,
+        methods=_methods(record),
         thresholds={a: cut for a, cut in learnt.thresholds.items() if a not in unlearnt},
         unlearnt=unlearnt,
         behaviors=[behavior for behavior in learnt.behaviors if behavior[2] not in unlearnt],

@@ -56,7 +56,7 @@ def write_all():
     mf.train("data", "folded_run", NETWORK, folds=2, **longer)
     mf.pretrain("data", "pretrained_run", NETWORK, **brief)
     mf.predict("run", "data", "bouts.csv", **QUIET)
-    mf.predict("folded_run", "data", "folded_bouts.csv", **QUIET)
+    mf.predict("folded_run", "data", "folded_bouts.csv", probabilities="probabilities", **QUIET)
     mf.report("data", "bouts.csv", "report.html", progress=False)
 
     mf.train_similar("data", "similarity_run", dim=8, **brief)
