@@ -26,7 +26,10 @@ def test_means_are_right_whatever_is_kept(values, keep):
     held = min(keep, len(values))
     for n in range(1, held + 1):
         assert meter.avg(n) == pytest.approx(statistics.mean(values[-n:]), abs=1e-8)
-    for n in (-1, 0, held + 1):
+    assert meter.values == values[-keep:]
+    if len(values) <= keep:
+        assert meter.avg(held + 1) == meter.avg(1000) == meter.avg()
+    for n in (-1, 0, held + 1, 1000)[: 4 if len(values) > keep else 2]:
         with pytest.raises(DataError, match="cannot average"):
             meter.avg(n)
 
@@ -68,6 +71,11 @@ def test_a_dict_of_meters():
     meters.update("a", 0)
     assert (len(meters), meters.avg("a"), meters.avg("a", 1), meters.last("b")) == (1, 0.5, 0, 0)
     assert meters.to_str() == "a 0.0 (0.5), b 0.000 (0.000)"
+    assert meters.avg() == meters.avg(50) == {"a": 0.5, "b": 0}
+    assert meters.last() == meters.avg(1) == meters.avg(n=1) == {"a": 0, "b": 0}
+    meters.get("b").update(val=0)
+    meters.update("b", val=3)
+    assert meters.get("b").values == [0, 0, 3]
     meters.reset()
     assert {name: len(meter) for name, meter in meters.items()} == {"a": 0, "b": 0}
 
@@ -78,6 +86,7 @@ def test_a_dict_of_meters():
         (lambda meters: meters.add("a"), "already"),
         (lambda meters: meters.add("b", ":d"), "no format"),
         (lambda meters: meters.get("b"), "no meter 'b'"),
+        (lambda meters: meters.update("a", 1, val=2), "Give one of them"),
         (lambda meters: meters.update("a"), "a name and a value"),
         (lambda meters: meters.update("a", torch.ones(2)), r"shape \[2\]"),
         (lambda meters: AverageMeter("b", keep=0), "at least 1"),

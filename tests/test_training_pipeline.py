@@ -82,10 +82,10 @@ def test_the_default_batch_loss(losses, expected):
 def test_phases_switch_modes_and_nothing_else(grad):
     pipeline = Two({"drop": nn.Dropout()})
     with torch.set_grad_enabled(grad):
-        for phase in ("test", "train", "val", "test"):
+        for phase in ("train", "val_aug", "pretrain", "train_2", "eval", "test"):
             pipeline.set_phase(phase)
-            assert (pipeline.phase, pipeline.networks.drop.training) == (phase, phase == "train")
+            assert (pipeline.phase, pipeline.networks.drop.training) == (phase, "train" in phase)
             assert torch.is_grad_enabled() == grad
     assert [pipeline.eval().phase, pipeline.train().phase] == ["test", "train"]
-    with pytest.raises(DataError, match="not a phase"):
-        pipeline.set_phase("eval")
+    pipeline.set_phase("pretrain")
+    assert [pipeline.train().phase, pipeline.eval().phase] == ["pretrain", "val"]

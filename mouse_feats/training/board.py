@@ -21,7 +21,7 @@ from ..core.devices import get_rank
 from ..core.errors import DataError
 from ..core.randomness import RandomState
 from .distributed import unwrap
-from .meters import AverageMeterDict
+from .meters import AverageMeter, AverageMeterDict
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -135,11 +135,24 @@ def _log_pair(writer: "SummaryWriter", model: Any, videos: Any, indexed: Tensor,
     for tag, image in images.items():
         writer.add_image(tag, image, step, dataformats="HWC")
 
+# %% ../../nbs/03_training/06_board.ipynb #d148abc4
+def _mean(name: str, figure: Any, n: int) -> float | None:
+    if isinstance(figure, AverageMeter):
+        return figure.avg(min(n, figure.keep) if n < len(figure) else None) if len(figure) else None
+    mean = getattr(figure, "avg", figure)
+    mean = mean(n) if callable(mean) else mean
+    try:
+        return float(mean.detach() if isinstance(mean, Tensor) else mean)
+    except (TypeError, ValueError, RuntimeError):
+        raise DataError(
+            f"'{name}' is a {type(figure).__name__}. Log a meter, or one number."
+        ) from None
+
 # %% ../../nbs/03_training/06_board.ipynb #3f8c528d
 def writer_log(
     writer: "SummaryWriter | None",
     model: nn.Module,
-    meters: AverageMeterDict,
+    meters: AverageMeterDict | Mapping[str, Any],
     total_values: int,
     lr: SupportsFloat,
     videos: Tensor | NDArray[Any] | None,
@@ -151,15 +164,15 @@ def writer_log(
     """Log `meters`, `lr`, and what can be seen of `model`, wrapped or bare, at `global_step`.
 
     `videos` [2B, T, H, W, 3] and `features` [2B, T, R, D] hold anchors and then their positives;
-    either may be None. A meter with fewer than `total_values` is averaged over those that it has.
+    either may be None. `meters` maps names to meters or to numbers, and a meter is averaged over
+    its last `total_values`, or over those that it still holds.
     With `histograms=False` only the scalars are written; with no `writer`, or on a rank other than
     0, nothing. `features` take the device and precision of the model's weights.
     """
     if writer is None or get_rank() != 0:
         return
     for name, meter in meters.items():
-        if len(meter):
-            mean = meter.avg(total_values if total_values < len(meter) else None)
+        if (mean := _mean(name, meter, total_values)) is not None:
             writer.add_scalar(f"training/{name}", mean, global_step)
     writer.add_scalar("training/lr", float(lr), global_step)
     if not histograms:

@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import ItemsView, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, SupportsFloat, TypeGuard
+from typing import TYPE_CHECKING, Any, SupportsFloat, TypeGuard, overload
 
 from ..core.errors import DataError, suggest
 
@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 # %% ../../nbs/03_training/01_meters.ipynb #68c4751b
 def _is_tensor(value: object) -> TypeGuard["Tensor"]:
     return hasattr(value, "detach")  # and so this module needs no torch
+
+
+def _either(value: Any, val: Any) -> Any:
+    if value is not None and val is not None:
+        raise DataError("`value` and `val` are two names for one argument. Give one of them.")
+    return val if value is None else value
 
 
 def _one_number(value: SupportsFloat, meter: str) -> SupportsFloat:
@@ -60,9 +66,11 @@ class AverageMeter:
         self._unread: list[SupportsFloat] = []
         self._total, self._count = 0.0, 0
 
-    def update(self, value: SupportsFloat) -> None:
-        "Add a number, or a tensor of one element on any device."
-        self._unread.append(_one_number(value, self.name))
+    def update(
+        self, value: SupportsFloat | None = None, *, val: SupportsFloat | None = None
+    ) -> None:
+        "Add a number, or a tensor of one element on any device, given as `value` or as `val`."
+        self._unread.append(_one_number(_either(value, val), self.name))
         self._count += 1
         if len(self._unread) >= self.keep:
             self._read()
@@ -72,15 +80,26 @@ class AverageMeter:
         self._recent.extend(values)
         self._total += sum(values)
 
-    def avg(self, n: int | None = None) -> float:
-        "The mean of the last `n` values, or of all since the last reset (NaN if there are none)."
+    @property
+    def values(self) -> list[float]:
+        "A copy of the stored values, oldest first."
         self._read()
-        if n is None:
-            return self._total / self._count if self._count else math.nan
-        if not (hasattr(n, "__index__") and 1 <= n <= len(self._recent)):
+        return list(self._recent)
+
+    def avg(self, n: int | None = None) -> float:
+        "The mean of up to the last `n` values, or of all since the last reset; NaN if none."
+        self._read()
+        if n is not None and not (hasattr(n, "__index__") and n >= 1):
             raise DataError(
-                f"Meter '{self.name}' holds {len(self._recent)} values (and keeps at most "
-                f"{self.keep}), so it cannot average the last {n}. Omit n for the overall mean."
+                f"Meter '{self.name}' cannot average the last {n} values. "
+                "Give a whole number from 1, or omit it for the overall mean."
+            )
+        if n is None or (n >= self._count and self._count <= self.keep):
+            return self._total / self._count if self._count else math.nan
+        if n > self.keep:
+            raise DataError(
+                f"Meter '{self.name}' keeps only {self.keep} of its {self._count} values, so it "
+                f"cannot average the last {n}. Raise `keep`, or omit n for the overall mean."
             )
         return sum(islice(reversed(self._recent), n)) / int(n)
 
@@ -119,9 +138,14 @@ class AverageMeterDict:
         return self._meters[name]
 
     def update(
-        self, name: str | Mapping[str, SupportsFloat], value: SupportsFloat | None = None
+        self,
+        name: str | Mapping[str, SupportsFloat],
+        value: SupportsFloat | None = None,
+        *,
+        val: SupportsFloat | None = None,
     ) -> None:
-        "Add `value` to the meter `name`, or each value of a mapping to its own, made if need be."
+        "Add `value` (or `val`) to the meter `name`, or each value of a mapping to its own meter."
+        value = _either(value, val)
         if isinstance(name, str) and value is not None:
             name = {name: value}
         elif isinstance(name, str) or value is not None:
@@ -129,13 +153,25 @@ class AverageMeterDict:
         for key, number in name.items():
             (self._meters[key] if key in self._meters else self.add(key)).update(number)
 
-    def avg(self, name: str, n: int | None = None) -> float:
-        "The mean of the last `n` values of the meter `name`, or of them all."
-        return self.get(name).avg(n)
+    @overload
+    def avg(self, name: str, n: int | None = None) -> float: ...
+    @overload
+    def avg(self, name: int | None = None, n: int | None = None) -> dict[str, float]: ...
+    def avg(self, name: str | int | None = None, n: int | None = None) -> float | dict[str, float]:
+        "The mean of the last `n` values, or of all: of one meter, or as `avg(n)` of each by name."
+        if isinstance(name, str):
+            return self.get(name).avg(n)
+        return {key: meter.avg(n if name is None else name) for key, meter in self.items()}
 
-    def last(self, name: str) -> float:
-        "The latest value of the meter `name`."
-        return self.get(name).last()
+    @overload
+    def last(self, name: str) -> float: ...
+    @overload
+    def last(self, name: None = None) -> dict[str, float]: ...
+    def last(self, name: str | None = None) -> float | dict[str, float]:
+        "The latest value of the meter `name`, or of each meter by name."
+        if name is not None:
+            return self.get(name).last()
+        return {key: meter.last() for key, meter in self.items()}
 
     def items(self) -> ItemsView[str, AverageMeter]:
         "Names and meters, in the order in which they were made."

@@ -8,7 +8,7 @@ __all__ = ['masked_mean', 'StepState', 'TrainPipeline']
 # %% ../../nbs/03_training/02_pipeline.ipynb #2c6ef28f
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -52,7 +52,6 @@ class StepState:
     metrics_only: bool = False
 
 # %% ../../nbs/03_training/02_pipeline.ipynb #f855cd62
-_Phase = Literal["train", "val", "test"]
 _METRIC = "metric_"
 
 
@@ -70,19 +69,17 @@ class TrainPipeline(nn.Module):
     def __init__(self, networks: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.networks = nn.ModuleDict(networks)
-        self.phase: _Phase = "train"
+        self.phase = "train"
         self.networks.train()
 
-    def set_phase(self, phase: _Phase) -> None:
-        "Use training mode for 'train', and evaluation mode otherwise. Grad mode is left alone."
-        if phase not in (phases := ("train", "val", "test")):
-            raise DataError(f"'{phase}' is not a phase. {suggest(phase, phases)}")
-        self.train(phase == "train")
+    def set_phase(self, phase: str) -> None:
+        "Use training mode if `phase` contains 'train', else evaluation mode. Grad mode is kept."
+        self.train("train" in phase)
         self.phase = phase
 
     def train(self, mode: bool = True) -> Self:
         "As for any module, keeping `phase` in step."
-        if mode or self.phase == "train":
+        if mode != ("train" in self.phase):
             self.phase = "train" if mode else "val"
         return super().train(mode)
 
