@@ -16,7 +16,7 @@ import os
 import types
 import warnings
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -35,37 +35,101 @@ from .arguments import settings_of
 from .distributed import on_rank_zero, unwrap
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #724c9a7f
-def _refuse(item: Any) -> Any:
-    raise DataError(
-        f"A checkpoint cannot hold a {type(item).__name__}, as loading it could run code. "
-        "Make state_dict return only tensors, numbers, text, lists and dicts."
-    )
+def _npy(array: Any) -> Tensor:
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
 
 
-def _plain(item: Any, other: Callable[[Any], Any] = _refuse) -> Any:
-    "`item` as CPU tensors, numbers, text and containers; `other` converts anything else."
+def _array(npy: Tensor) -> Any:
+    file = io.BytesIO(npy.numpy().tobytes())
+    return np.load(file, allow_pickle=False, max_header_size=len(npy))
+
+
+_MARK = "mouse_feats.packed"
+_FACTORIES = {repr(kind): kind for kind in (None, int, float, list, dict, set)}
+_DTYPES = {str(kind): kind for kind in vars(torch).values() if type(kind) is torch.dtype}
+_KINDS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "numpy.ndarray": (_npy, _array),
+    "numpy.generic": (_npy, lambda npy: _array(npy)[()]),
+    "builtins.int": (hex, lambda text: int(text, 16)),  # torch reads none of over 255 bytes
+    "builtins.bytes": (bytes.hex, bytes.fromhex),  # nor an empty one of these
+    "builtins.bytearray": (bytearray.hex, bytearray.fromhex),
+    "builtins.complex": (lambda z: (z.real, z.imag), lambda parts: complex(*parts)),
+    "builtins.tuple": (list, tuple),  # if it looks like a marked one
+    "builtins.set": (tuple, set),
+    "builtins.frozenset": (tuple, frozenset),
+    "collections.Counter": (dict, Counter),
+    "collections.OrderedDict": (dict, OrderedDict),
+    "collections.deque": (lambda d: (list(d), d.maxlen), lambda parts: deque(*parts)),
+    "collections.defaultdict": (
+        lambda d: (repr(_FACTORIES[repr(d.default_factory)]), dict(d)),
+        lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
+    ),
+    "torch.Size": (tuple, torch.Size),
+    "torch.device": (str, torch.device),
+    "torch.dtype": (str, _DTYPES.__getitem__),
+    "torch.Tensor": (Tensor.detach, Tensor.requires_grad_),  # if it requires a gradient
+    "torch.nn.parameter.Parameter": (
+        lambda p: (p.detach(), p.requires_grad),
+        lambda parts: nn.Parameter(*parts),
+    ),
+}
+
+# %% ../../nbs/03_training/05_checkpoints.ipynb #50f4936e
+def _is_marked(item: Any) -> bool:
+    return type(item) is tuple and len(item) == 3 and type(item[0]) is str and item[0] == _MARK
+
+
+def _packed(item: Any) -> Any:
+    "`item` as plain data on the CPU, from which `_unpacked` makes its equal."
+    kind = type(item)
+    if item is None or kind in (bool, float, str) or (kind is int and item.bit_length() < 2000):
+        return item
+    if isinstance(item, Tensor) and (nn.parameter.is_lazy(item) or item.is_meta):
+        raise DataError("A tensor to be saved has no values yet. Run a batch through the model.")
+    if kind is Tensor and not item.requires_grad:
+        return item.detach().cpu()
+    if kind is dict:
+        return {_packed(key): _packed(value) for key, value in item.items()}
+    if kind in (list, tuple) and not _is_marked(item):
+        return kind(map(_packed, item))
+    name = f"{kind.__module__}.{kind.__name__}"
+    name = "numpy.generic" if isinstance(item, np.generic) else name
+    try:
+        content = _KINDS[name][0](item)
+    except (KeyError, ValueError):  # the second is numpy's refusal of an array of objects
+        raise DataError(
+            f"A checkpoint cannot hold a {kind.__name__} like this one, as loading it could run "
+            "code. Make state_dict return tensors, arrays of numbers, text, lists and dicts."
+        ) from None
+    return _MARK, name, _packed(content)
+
+
+def _unpacked(item: Any) -> Any:
+    if _is_marked(item):
+        return _KINDS[item[1]][1](_unpacked(item[2]))
+    if type(item) is dict:
+        return {_unpacked(key): _unpacked(value) for key, value in item.items()}
+    return type(item)(map(_unpacked, item)) if type(item) in (list, tuple) else item
+
+# %% ../../nbs/03_training/05_checkpoints.ipynb #8404292e
+def _as_setting(item: Any) -> Any:
     if item is None or type(item) in (bool, int, float, str, bytes):
         return item
     if isinstance(item, Tensor):
         return item.detach().cpu()
     if isinstance(item, np.generic | np.ndarray):
-        return _plain(item.tolist(), other)
+        return _as_setting(item.tolist())
     if isinstance(item, Mapping):
-        pairs = {_plain(key, other): _plain(value, other) for key, value in item.items()}
-        return Counter(pairs) if isinstance(item, Counter) else pairs
+        return {_as_setting(key): _as_setting(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
-        values = [_plain(value, other) for value in item]
-        return values if isinstance(item, list) else tuple(values)
-    return other(item)
-
-# %% ../../nbs/03_training/05_checkpoints.ipynb #8404292e
-def _as_setting(item: Any) -> Any:
+        return (list if isinstance(item, list) else tuple)(map(_as_setting, item))
     if isinstance(item, pydantic.BaseModel):
         return item.model_dump(mode="json")
     if isinstance(item, argparse.Namespace | types.SimpleNamespace):
-        return _plain(vars(item), _as_setting)
+        return _as_setting(vars(item))
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return _plain(dataclasses.asdict(item), _as_setting)
+        return _as_setting(dataclasses.asdict(item))
     return sorted(map(str, item)) if isinstance(item, set | frozenset) else str(item)
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #d038cb30
@@ -93,7 +157,7 @@ def checksum(content: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #0740f747
-_VERSION = 1
+_VERSION = 2
 
 
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
@@ -162,10 +226,26 @@ def _bare_name(model: Any, key: str) -> str:
         model = child
     return ".".join(kept)
 
+
+def _wrapped_name(model: Any, key: str) -> str:
+    "The bare name `key`, with the levels that the wrappers inside `model` add."
+    parts = []
+    for part in key.split("."):
+        parts.append(part)
+        model = getattr(model, "_modules", {}).get(part)
+        while model is not None and unwrap(model) is not model:
+            level, model = next(iter(model._modules.items()))
+            parts.append(level)
+    return ".".join(parts)
+
 # %% ../../nbs/03_training/05_checkpoints.ipynb #380a1ffb
 class _Stateful(Protocol):
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def _shape(item: Any) -> list[int] | None:
+    return list(item.shape) if isinstance(item, Tensor) and not nn.parameter.is_lazy(item) else None
 
 
 class _Parts:
@@ -184,8 +264,11 @@ class _Parts:
             self.own["random state"] = RandomState(device)
         self.shared = {name: part for name, part in shared.items() if part is not None}
         self.classes = {name: type(part).__name__ for name, part in shared.items()}
-        groups = shared["optimizer"].param_groups if "optimizer" in self.shared else []
-        self.optimized = [[list(p.shape) for p in group["params"]] for group in groups]
+
+    def optimized(self) -> list[list[list[int] | None]]:
+        "The shapes of the optimiser's parameters, by group."
+        groups = self.shared["optimizer"].param_groups if "optimizer" in self.shared else []
+        return [[_shape(p) for p in group["params"]] for group in groups]
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #73257ded
 def save_model(
@@ -209,20 +292,23 @@ def save_model(
     """
     shared = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     path, parts = _path(args, file_name), _Parts(model, shared, random_state, per_rank)
-    ranks = [_plain({name: part.state_dict() for name, part in parts.own.items()})]
+    ranks = [_packed({name: part.state_dict() for name, part in parts.own.items()})]
 
     def write() -> None:
         settings = {} if isinstance(args, str | os.PathLike) else settings_of(args)
+        weights = parts.model.state_dict()
+        marks = getattr(weights, "_metadata", {})  # each module's version, for its load hooks
         content = {
             "global_step": int(global_step),
-            "args": _plain(settings, _as_setting),
-            "identity": _plain(identity or {}, _as_setting),
-            "model": {_bare_name(parts.model, k): v for k, v in parts.model.state_dict().items()},
+            "args": _as_setting(settings),
+            "identity": _as_setting(identity or {}),
+            "model": {_bare_name(parts.model, k): v for k, v in weights.items()},
+            "metadata": {_bare_name(parts.model, k): v for k, v in marks.items()},
             **{name: part.state_dict() for name, part in parts.shared.items()},
-            "optimized": parts.optimized,
+            "optimized": parts.optimized(),
             "classes": parts.classes,
         }
-        write_checkpoint(path, _plain(content) | {"ranks": ranks})
+        write_checkpoint(path, _packed(content) | {"ranks": ranks})
 
     if parts.own and get_world_size() > 1:
         ranks *= get_world_size()
@@ -246,39 +332,81 @@ def _differences(saved: Any, now: Any, name: str = "") -> Iterator[str]:
         yield f"{name} was {before} and is now {after}" if short else f"{name} has changed"
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #abcfb21d
-def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: list(v.shape) if isinstance(v, Tensor) else None for k, v in state.items()}
+def _misfit(path: Path, changes: list[str]) -> DataError:
+    return DataError(f"{path} does not fit: {listed(changes)}. Build them as they were saved.")
 
 
-def _check_fit(path: Path, saved: Mapping[str, Any], parts: _Parts) -> None:
-    weights = {_bare_name(parts.model, k): value for k, value in parts.model.state_dict().items()}
-    if any(map(nn.parameter.is_lazy, weights.values())):
-        raise DataError(f"The model has lazy layers. Run a batch through it before loading {path}.")
+def _check_parts(path: Path, saved: Mapping[str, Any], parts: _Parts) -> None:
     if absent := [name for name in [*parts.shared, *parts.own] if name not in saved]:
         raise DataError(f"{path} was saved with no {listed(absent)}. Load without asking for it.")
-    changes = list(_differences(_shapes(saved["model"]), _shapes(weights)))
+    changes: list[str] = []
     for name in parts.shared:
         changes += _differences(saved["classes"][name], parts.classes[name], f"the {name}")
-    if "optimizer" in parts.shared and saved["optimized"] != parts.optimized:
-        changes.append("the optimizer holds other parameters")
     if changes:
-        raise DataError(f"{path} does not fit: {listed(changes)}. Build them as they were saved.")
+        raise _misfit(path, changes)
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #99f33273
-def _load_all_or_none(path: Path, saved: dict[str, Any], parts: _Parts) -> None:
-    weights = parts.model.state_dict()
-    states = saved | {"model": copy.copy(weights)}  # a copy keeps the modules' version marks
-    for key, value in weights.items():
-        states["model"][key] = saved["model"][_bare_name(parts.model, key)]
-        weights[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+def _undo_tensor(tensor: Tensor) -> Callable[[], None]:
+    kind, data = type(tensor), tensor.data
+    values = None if _shape(tensor) is None or tensor.is_meta else data.to("cpu", copy=True)
+
+    def undo() -> None:
+        tensor.data, tensor.__class__ = data if values is None else data.copy_(values), kind
+
+    return undo
+
+
+def _refill(held: dict[str, Any], entries: dict[str, Any]) -> None:
+    held.clear()
+    held.update(entries)
+
+
+def _prepare_undo(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    "Make the closing of `undo` put `model` back as it is."
+    for module in model.modules():
+        for held in (vars(module), module._parameters, module._buffers, module._modules):
+            undo.callback(_refill, held, dict(held))
+    tensors = {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]}
+    for tensor in tensors.values():
+        undo.callback(_undo_tensor(tensor))
+    state = model.state_dict(keep_vars=True)
+    for key, value in state.items():
+        if id(value) not in tensors:  # extra state, which only the module can put back
+            state[key] = copy.deepcopy(value.detach() if isinstance(value, Tensor) else value)
+
+    @undo.callback
+    def reload() -> None:
+        with contextlib.suppress(Exception):  # the callbacks above run after this one
+            model.load_state_dict(state)
+
+# %% ../../nbs/03_training/05_checkpoints.ipynb #e3f94d1d
+def _load_weights(path: Path, saved: Mapping[str, Any], model: nn.Module) -> None:
+    now = model.state_dict()
+    weights: Any = OrderedDict((_wrapped_name(model, k), v) for k, v in saved["model"].items())
+    weights._metadata = getattr(now, "_metadata", None)
+    if "metadata" in saved:
+        weights._metadata = {_wrapped_name(model, k): v for k, v in saved["metadata"].items()}
+    shapes = {_bare_name(model, key): _shape(value) for key, value in now.items()}
+    try:
+        model.load_state_dict(weights)
+    except Exception as error:
+        stored = {key: _shape(value) for key, value in saved["model"].items()}
+        shapes = {key: stored.get(key) if shape is None else shape for key, shape in shapes.items()}
+        raise _misfit(path, list(_differences(stored, shapes)) or [str(error)]) from error
+
+
+def _load_all_or_none(path: Path, saved: Mapping[str, Any], parts: _Parts) -> None:
     with contextlib.ExitStack() as undo:
-        for name, part in {"model": parts.model, **parts.shared, **parts.own}.items():
-            before = weights if part is parts.model else part.state_dict()
+        _prepare_undo(parts.model, undo)
+        _load_weights(path, saved, parts.model)
+        if "optimizer" in parts.shared and saved["optimized"] != parts.optimized():
+            raise _misfit(path, ["the optimizer holds other parameters"])
+        for name, part in {**parts.shared, **parts.own}.items():
             # An optimiser replaces its state, so the old one needs no copy.
-            before = before if name in ("model", "optimizer") else copy.deepcopy(before)
+            before = part.state_dict() if name == "optimizer" else copy.deepcopy(part.state_dict())
             undo.callback(part.load_state_dict, before)
             try:
-                part.load_state_dict(states[name])
+                part.load_state_dict(saved[name])
             except Exception as error:
                 raise DataError(
                     f"{path} does not fit the {name} ({error}). Build it as it was saved."
@@ -304,8 +432,8 @@ def load_model(
     """
     shared = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     path, parts = _path(args, file_name), _Parts(model, shared, random_state, per_rank)
-    content = read_checkpoint(path)
-    now = content["identity"] if identity is None else _plain(identity, _as_setting)
+    content = _unpacked(read_checkpoint(path))
+    now = content["identity"] if identity is None else _as_setting(identity)
     changes = list(_differences(content["identity"], now))
     if by_rank := parts.own and content["ranks"][0]:
         changes += _differences(len(content["ranks"]), get_world_size(), "the number of processes")
@@ -315,7 +443,7 @@ def load_model(
             "Resume with the same ones, or train afresh."
         )
     saved = content | (content["ranks"][get_rank()] if by_rank else {})
-    _check_fit(path, saved, parts)
+    _check_parts(path, saved, parts)
     if scaler is not None and not saved["scaler"]:  # saved while disabled, as on a CPU
         del parts.shared["scaler"]
     _load_all_or_none(path, saved, parts)
