@@ -80,6 +80,8 @@ def without(env, name):
         (BATCH | {"SLURM_STEP_ID": "-5"}, SINGLE),  # the batch step, printed with %d
         (without(BATCH, "SLURM_NTASKS") | {"SLURM_STEPID": "-5"}, SINGLE),
         (TORCHRUN, ("torchrun", 5, 8, 1)),
+        ({"LOCAL_RANK": "-1"}, SINGLE),
+        (without(SRUN, "SLURM_STEP_ID") | {"RANK": "3", "WORLD_SIZE": "8"}, ("torchrun", 3, 8, 1)),
         (SRUN | TORCHRUN, ("torchrun", 5, 8, 1)),
         (SRUN, ("slurm", 3, 8, 1)),
         (SRUN | {"WORLD_SIZE": "8"}, ("slurm", 3, 8, 1)),
@@ -90,7 +92,48 @@ def test_the_launcher_is_recognised(env, place):
     assert find_place(env) == place
 
 
-@pytest.mark.parametrize(("env", "name"), [(env, name) for env in (TORCHRUN, SRUN) for name in env])
+@pytest.mark.parametrize(("gpus", "local"), [(0, 0), (1, 0), (4, 1), (8, 5)])
+def test_without_a_local_rank_the_ranks_take_the_gpus_in_turn(monkeypatch, gpus, local):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert find_place(BATCH | without(TORCHRUN, "LOCAL_RANK")) == ("torchrun", 5, 8, local)
+
+
+@pytest.mark.parametrize(
+    ("changes", "url"),
+    [
+        ({}, "env://"),
+        *[({"LOCAL_RANK": local}, "env://") for local in ("", "-1", "3", "none")],
+        ({"RANK": "+0", "WORLD_SIZE": " 01 ", "MASTER_PORT": "0"}, "env://"),
+        *[({"USE_LIBUV": switch}, "env://") for switch in ("0", "1", "no")],
+        ({"USE_LIBUV": "1"}, "env://?use_libuv=0"),
+        ({}, f"tcp://{HOST}:PORT?use_libuv=0"),
+    ],
+)
+def test_what_torch_joins_is_joined_with_the_same_server(monkeypatch, changes, url):
+    servers, real = [], dist.TCPStore
+
+    def store(*args, **options):
+        servers.append(options.get("use_libuv", True))
+        return real(*args, **options)
+
+    monkeypatch.setattr(dist, "TCPStore", store)
+    monkeypatch.setattr(sys.modules["torch.distributed.rendezvous"], "TCPStore", store)
+    for join in (
+        lambda url: dist.init_process_group("gloo", url, rank=0, world_size=1),
+        lambda url: init_distributed_mode(Namespace(dist_url=url), device="cpu"),
+    ):
+        env = dict(RANK="0", WORLD_SIZE="1", MASTER_ADDR=HOST, MASTER_PORT=str(free_port()))
+        for name, value in (env | changes).items():
+            monkeypatch.setenv(name, value)
+        join(url.replace("PORT", env["MASTER_PORT"]))
+        dist.destroy_process_group()
+    assert servers == [servers[0]] * 2
+
+
+NEEDED = without(TORCHRUN, "LOCAL_RANK")
+
+
+@pytest.mark.parametrize(("env", "name"), [(env, name) for env in (NEEDED, SRUN) for name in env])
 def test_a_missing_or_bad_variable_is_named(env, name):
     for broken in (without(env, name), env | {name: "[two"}):
         if name == "MASTER_ADDR" and name in broken:
@@ -409,6 +452,23 @@ print([p for p in pathlib.Path("/proc/self/task").glob("*/comm") if "gloo" in p.
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_group_leaves_no_thread_to_abort_the_exit(start):
     assert succeed(*srun(start, "-c", LEAVES_NO_THREAD))[0] == "[]\n"
+
+
+ENDS_OFTEN = """
+import faulthandler, torch
+from mouse_feats.training import process_group
+
+for _ in range(100):
+    faulthandler.dump_traceback_later(60, exit=True)
+    with process_group("cpu"):
+        for _ in range(3):
+            torch.distributed.all_reduce(torch.ones(1))  # which a thread of gloo's has to free
+"""
+
+
+@pytest.mark.slow
+def test_a_group_that_ends_straight_after_a_collective_does_not_hang(start):
+    succeed(*srun(start, "-c", ENDS_OFTEN))
 
 
 FAILS_ONCE = """

@@ -31,6 +31,7 @@ from mouse_feats.batching.shard_stream import _deal
 from mouse_feats.batching.shard_writer import write_shards
 from mouse_feats.batching.shards import shard_loader
 from mouse_feats.core.errors import DataError, DataWarning
+from mouse_feats.training import process_group
 
 
 def write_tar(path, members, **options):
@@ -73,7 +74,6 @@ def note_worker(batch):
 
 
 def run_rank(folder, context):
-    dist.init_process_group("gloo")
     seen = {}
     for name, persistent in (("uneven", False), ("single", True)):
         loader = shard_loader(
@@ -92,7 +92,6 @@ def run_rank(folder, context):
                 batches.append((batch["cls"].tolist(), batch["pid"]))
             seen[name].append(batches)
     (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(seen))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -594,4 +593,5 @@ def test_the_decoders_refuse_what_they_would_change(decoder, bad):
 
 
 if __name__ == "__main__":
-    run_rank(Path(sys.argv[1]), sys.argv[2])
+    with process_group("cpu"):
+        run_rank(Path(sys.argv[1]), sys.argv[2])

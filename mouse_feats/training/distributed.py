@@ -15,13 +15,15 @@ import itertools
 import math
 import os
 import re
+import sys
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, SupportsFloat, TypeVar, cast
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import torch
 import torch.distributed as dist
@@ -48,10 +50,11 @@ def _variable(env: _Environment, *names: str) -> tuple[str, str]:
 def _env_number(env: _Environment, *names: str, low: int = 0, high: float = math.inf) -> int:
     "The first of the variables `names` that is set, as a whole number from `low` to `high`."
     name, text = _variable(env, *names)
-    if not (re.fullmatch(r"\s*[0-9]{1,18}\s*", text) and low <= int(text) <= high):
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise DataError(f"{name} is '{text}'. Set it to a whole number {span}.")
-    return int(text)
+    with contextlib.suppress(ValueError):
+        if low <= int(text) <= high:
+            return int(text)
+    span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise DataError(f"{name} is '{text}'. Set it to a whole number {span}.")
 
 # %% ../../nbs/03_training/03_distributed.ipynb #03468630
 _STEP = ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
@@ -65,6 +68,18 @@ def _step(env: _Environment) -> int:
         return int(text) % 2**32
     return _env_number(env, *_STEP[:2]) if text else 0
 
+# %% ../../nbs/03_training/03_distributed.ipynb #7d63a648
+def _local_rank(env: _Environment, rank: int) -> int:
+    for local, whose in [
+        ("LOCAL_RANK", "RANK"),
+        ("SLURM_LOCALID", "SLURM_PROCID"),
+        ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_RANK"),
+    ]:
+        with contextlib.suppress(DataError):
+            if _env_number(env, whose) == rank:
+                return _env_number(env, local)
+    return rank % max(torch.cuda.device_count(), 1)
+
 # %% ../../nbs/03_training/03_distributed.ipynb #52f4ac3d
 Launcher = Literal["torchrun", "slurm", "single", "other"]
 
@@ -72,20 +87,18 @@ Launcher = Literal["torchrun", "slurm", "single", "other"]
 def find_place(env: _Environment) -> tuple[Launcher, int, int, int]:
     "The launcher, rank, world size and local rank."
     in_step = any(map(env.get, _STEP))
-    launcher: Launcher
+    local = env.get("LOCAL_RANK", "") not in ("", "-1")  # scripts say -1 for "not distributed"
     # Batch scripts often export WORLD_SIZE and leave the ranks to srun.
-    if env.get("RANK") or env.get("LOCAL_RANK") or (env.get("WORLD_SIZE") and not in_step):
-        launcher, names = "torchrun", ("RANK", "LOCAL_RANK")
+    if env.get("RANK") or local or (env.get("WORLD_SIZE") and not in_step):
         size = _env_number(env, "WORLD_SIZE", low=1)
-    elif _step(env) <= _LAST_ORDINARY_STEP and (in_step or (env.get("SLURM_PROCID") or "0") != "0"):
+        rank = _env_number(env, "RANK", high=size - 1)
+        return "torchrun", rank, size, _local_rank(env, rank)
+    if _step(env) <= _LAST_ORDINARY_STEP and (in_step or (env.get("SLURM_PROCID") or "0") != "0"):
         _variable(env, *_STEP)
-        launcher, names = "slurm", ("SLURM_PROCID", "SLURM_LOCALID")
-        if (size := _env_number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", low=1)) == 1:
-            return "single", 0, 1, 0
-    else:
-        return "single", 0, 1, 0
-    rank, local = (_env_number(env, name, high=size - 1) for name in names)
-    return launcher, rank, size, local
+        if (size := _env_number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", low=1)) > 1:
+            rank = _env_number(env, "SLURM_PROCID", high=size - 1)
+            return "slurm", rank, size, _env_number(env, "SLURM_LOCALID", high=size - 1)
+    return "single", 0, 1, 0
 
 # %% ../../nbs/03_training/03_distributed.ipynb #9b72854f
 def _has_own_gpu(env: Mapping[str, str], local: int) -> bool:
@@ -132,10 +145,10 @@ def meeting_address(
     env: _Environment, launcher: Launcher, url: str | None = None
 ) -> tuple[str, int]:
     "The host and port at which the ranks meet."
-    if url and url != "env://":
+    if url and not url.startswith("env://"):
         with contextlib.suppress(ValueError):
             parts = urlsplit(url)
-            if parts.scheme == "tcp" and parts.hostname and parts.port:
+            if parts.scheme == "tcp" and parts.hostname and parts.port is not None:
                 return parts.hostname, parts.port
         raise DataError(f"dist_url is '{url}'. Use env://, tcp://HOST:PORT or file:///PATH.")
     derive = launcher == "slurm"
@@ -144,7 +157,7 @@ def meeting_address(
     else:
         host = _variable(env, "MASTER_ADDR")[1]
     if not derive or env.get("MASTER_PORT"):
-        return host, _env_number(env, "MASTER_PORT", low=1, high=65535)
+        return host, _env_number(env, "MASTER_PORT", high=65535)
     job = _env_number(env, "SLURM_JOB_ID", "SLURM_JOBID")
     # Steps of one job can share a node. Linux hands out ports from 32768 up by itself.
     return host, 10_000 + (job + 1009 * _step(env)) % 20_000
@@ -170,21 +183,26 @@ def _attempt(store: Any, info: ProcessInfo, timeout: float) -> str:
 
 # %% ../../nbs/03_training/03_distributed.ipynb #7088e33f
 @functools.cache  # a later group must not find the server of an earlier one closing
-def _tcp_store(host: str, port: int, serve: bool, timeout: timedelta) -> Any:
+def _tcp_store(host: str, port: int, serve: bool, timeout: timedelta, libuv: bool) -> Any:
     return dist.TCPStore(  # type: ignore[attr-defined]
-        host, port, None, serve, timeout, wait_for_workers=False, multi_tenant=True
+        host, port, None, serve, timeout, wait_for_workers=False, multi_tenant=True, use_libuv=libuv
     )
+
+
+def _uses_libuv(url: str | None) -> bool:
+    default = os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1")
+    return dict(parse_qsl(urlsplit(url or "").query)).get("use_libuv", default) == "1"
 
 
 _groups = itertools.count()
 
 
-def _group_store(info: ProcessInfo, host: str, port: int, timeout: float) -> Any:
+def _group_store(info: ProcessInfo, host: str, port: int, timeout: float, libuv: bool) -> Any:
     "The part of the store at `host` and `port` that belongs to this group and this attempt."
     agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun itself serves
-    serve = info.rank == 0 and not (agent and str(port) == os.environ.get("MASTER_PORT"))
+    serve = info.rank == 0 and not (agent and port == _env_number(os.environ, "MASTER_PORT"))
     within, prefix = dist.PrefixStore, f"mouse_feats/{next(_groups)}"  # type: ignore[attr-defined]
-    store = within(prefix, _tcp_store(host, port, serve, timedelta(seconds=timeout)))
+    store = within(prefix, _tcp_store(host, port, serve, timedelta(seconds=timeout), libuv))
     return within(_attempt(store, info, timeout), store)
 
 # %% ../../nbs/03_training/03_distributed.ipynb #92d081aa
@@ -208,8 +226,8 @@ def _join(info: ProcessInfo, url: str | None, timeout: float) -> None:
             options["init_method"] = url
         else:
             host, port = meeting_address(os.environ, info.launcher, url)
-            url = f"{host}:{port}"
-            options["store"] = _group_store(info, host, port, timeout)
+            libuv, url = _uses_libuv(url), f"{host}:{port}"
+            options["store"] = _group_store(info, host, port, timeout, libuv)
         dist.init_process_group("nccl" if cuda and dist.is_nccl_available() else "gloo", **options)
     except RuntimeError as error:
         raise DataError(
@@ -272,6 +290,18 @@ def init_distributed_mode(
     return info
 
 # %% ../../nbs/03_training/03_distributed.ipynb #897fa9dd
+def _end_group() -> None:
+    # In torch 2.6 a group holds Python's lock while it waits for gloo's threads, and one of those
+    # may need the lock to free a tensor. The backend, if it is the last to go, waits without it.
+    group: Any = dist.group.WORLD
+    backend = group._get_backend(torch.device("cpu")) if dist.get_backend() == "gloo" else None
+    group = weakref.ref(group)
+    dist.destroy_process_group()
+    del backend
+    if group() is not None:  # a DDP model keeps its threads, which abort if still busy at the exit
+        time.sleep(0.2)
+
+
 @contextlib.contextmanager
 def process_group(
     device: str | torch.device | None = None, *, timeout: float | None = None
@@ -297,7 +327,7 @@ def process_group(
             if failed and dist.get_backend() == "nccl":  # an orderly end would wait for the peers
                 dist.distributed_c10d._abort_process_group()
             else:
-                dist.destroy_process_group()
+                _end_group()
 
 # %% ../../nbs/03_training/03_distributed.ipynb #934e60e2
 _T = TypeVar("_T")
