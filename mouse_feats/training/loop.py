@@ -7,7 +7,10 @@ __all__ = ['CHECKPOINT', 'LoopConfig', 'StopRequest', 'fit']
 
 # %% ../../nbs/03_training/08_loop.ipynb #e3e949e7
 import contextlib
+import gc
 import json
+import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -20,6 +23,8 @@ import torch
 import torch.distributed as dist
 from pydantic import Field
 from torch import nn
+from torch.utils.data._utils import signal_handling
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ..core.devices import get_rank, get_world_size, pick_device
 from ..core.errors import DataError
@@ -46,6 +51,22 @@ class LoopConfig(StepConfig):
     save_every: int = Field(default=200, ge=1, description="Steps between checkpoints")
 
 # %% ../../nbs/03_training/08_loop.ipynb #daf4de99
+def _release_readers() -> None:
+    """Close this process's own sending end of every loader's pipe.
+
+    A worker can die with half a batch sent. A thread that prefetches or pins would wait for the
+    rest for ever, since a pipe ends only when all its senders have closed it.
+    """
+    for item in gc.get_objects():
+        if type(item) is _MultiProcessingDataLoaderIter:
+            with contextlib.suppress(AttributeError):  # it may be only half made
+                item._worker_result_queue._writer.close()  # type: ignore[attr-defined]
+
+
+class _Dropped(BaseException):
+    "Ends an attempt. It is no Exception, so that a loader cannot take it for a bad sample."
+
+
 class StopRequest:
     """Within its block, notes SIGINT and SIGTERM; one that nobody acted on is raised at the end.
 
@@ -55,25 +76,75 @@ class StopRequest:
     def __init__(self, enabled: bool = True) -> None:
         self.enabled, self.number, self._since = enabled, 0, 0.0
         self._handlers: dict[int, Any] = {}
+        self._pid = os.getpid()
+        self._reading = self._at_once = self._child_ended = False
 
     def __enter__(self) -> Self:
         if self.enabled and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._note)
+            if sys.platform != "win32":
+                signal_handling._set_SIGCHLD_handler()  # or the first loader puts it before ours
+                if callable(signal.getsignal(signal.SIGCHLD)):
+                    self._handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._note_child)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
+        if self.number == signal.SIGTERM:  # collect dying workers, or torch reports them later
+            deadline = time.monotonic() + 1
+            for child in multiprocessing.active_children():
+                child.join(max(deadline - time.monotonic(), 0))
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if self.number and kind is None:
             raise self.exception()
 
     def _note(self, number: int, _: object) -> None:
-        if not self.number:
+        if os.getpid() != self._pid:  # a forked child has inherited this handler
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+        elif not self.number:
             self.number, self._since = number, time.monotonic()
+            if number == signal.SIGTERM:
+                _release_readers()
+            self._react()
         elif number == signal.SIGINT and time.monotonic() - self._since > 2:
             raise KeyboardInterrupt
+
+    def _note_child(self, *_: object) -> None:
+        self._child_ended = True
+        self._react()
+
+    def _react(self) -> None:
+        if not self._reading or os.getpid() != self._pid:
+            return
+        if self.number and (self._at_once or self._child_ended):
+            raise _Dropped
+        if self._child_ended:
+            self._child_ended = False
+            self._handlers[signal.SIGCHLD](signal.SIGCHLD, None)
+
+    def attempt(self, work: Callable[[], object], at_once: bool = False) -> bool:
+        """Call `work`, and say whether it finished; a stop may cut it short.
+
+        Other ranks may be waiting for this one inside `work`. So unless it is alone or `at_once` is
+        set, a rank gives up only when a worker has ended or `work` fails.
+        """
+        try:
+            try:
+                self._at_once, self._reading = at_once or get_world_size() == 1, True
+                self._react()
+                work()
+            finally:
+                self._reading = False
+        except (Exception, _Dropped):
+            if self._handlers and not self.number:
+                time.sleep(0.5)  # SLURM signals the processes in turn, perhaps a worker first
+            if not self.number:
+                raise
+            return False
+        return True
 
     def agree(self) -> bool:
         "Whether any rank has been asked to stop. Every rank must call it, and gets one answer."
@@ -132,8 +203,9 @@ _Validate = Callable[[TrainPipeline, "SummaryWriter | None", int], Mapping[str, 
 class _Record:
     "The figures of a run: gathered at each step, logged, validated, and kept in its checkpoint."
 
-    def __init__(self, trainer: Trainer, log_every: int) -> None:
-        self.trainer, self.meters = trainer, AverageMeterDict(keep=log_every)
+    def __init__(self, trainer: Trainer, request: StopRequest, log_every: int) -> None:
+        self.trainer, self.request = trainer, request
+        self.meters = AverageMeterDict(keep=log_every)
         self.latest: dict[str, float] = {}
         self.owes_validation = False
         self.steps, self.seconds = 0, 0.0
@@ -144,6 +216,18 @@ class _Record:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.latest, self.owes_validation = state["latest"], state["owes_validation"]
 
+    def draw(self) -> bool:
+        "Read the next step's batches. If any rank is to stop, all go back to before the reading."
+        began, trainer = time.perf_counter(), self.trainer
+        moved: list[Any] = [trainer.stream, RandomState(trainer.device)]
+        before = [(part, part.state_dict()) for part in moved]
+        self.request.attempt(trainer.draw)
+        if stop := self.request.agree():
+            for part, state in before:
+                part.load_state_dict(state)
+        self.seconds += time.perf_counter() - began
+        return not stop
+
     def advance(self, wait: bool) -> None:
         began = time.perf_counter()
         self.meters.update(self.trainer.advance())
@@ -152,10 +236,10 @@ class _Record:
         self.steps, self.seconds = self.steps + 1, self.seconds + time.perf_counter() - began
 
     def log(self, writer: "SummaryWriter | None", inspect: bool) -> None:
-        trainer, means = self.trainer, AverageMeterDict(keep=1)
+        trainer = self.trainer
         figures = reduce_metrics({k: meter.avg() for k, meter in self.meters.items() if len(meter)})
         self.latest |= {f"training/{name}": value for name, value in figures.items()}
-        means.update(figures | {"steps_per_second": self.steps / self.seconds})
+        means = figures | {"steps_per_second": self.steps / self.seconds}
         self.meters.reset()
         self.steps, self.seconds = 0, 0.0
         if writer is None:
@@ -167,15 +251,21 @@ class _Record:
         lr = trainer.config.lr_at(trainer.step - 1)
         writer_log(writer, shown[0], means, 1, lr, *shown[1:], trainer.step, histograms=inspect)
 
-    def validate(self, validate: _Validate, writer: "SummaryWriter | None") -> None:
+    def validate(self, validate: _Validate, writer: "SummaryWriter | None", at_once: bool) -> bool:
+        "Run and log validation, and say whether it finished."
         pipeline, step = self.trainer.pipeline, self.trainer.step
+        results: dict[str, float] = {}
         with self._aside():
-            results = validate(pipeline, writer, step)
+            if not self.request.attempt(
+                lambda: results.update(validate(pipeline, writer, step)), at_once
+            ):
+                return False
         for name, value in results.items():
             self.latest[f"validation/{name}"] = float(value)
             if writer is not None:
                 writer.add_scalar(f"validation/{name}", float(value), step)
         self.owes_validation = False
+        return True
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
@@ -208,6 +298,7 @@ def fit(
     """Train `pipeline` in place on `device`, and leave it there in phase "val".
 
     `batches(epoch)` gives this rank's batches for that epoch, whose tensors are moved to `device`.
+    A step's `accumulate` batches are read together, so each needs tensors of its own.
     `validate(pipeline, writer, step)` returns named figures; `writer` is None unless this rank is
     writing TensorBoard events. The result is the last figures under their tags: `training/<name>`,
     a mean since the previous log or resumption, and `validation/<name>`.
@@ -225,7 +316,8 @@ def fit(
         raise DataError("There is no folder to resume from. Pass `out` with `resume`.")
     device = pick_device(device)
     trainer = Trainer(pipeline, BatchStream(batches, device), config, device)
-    record = _Record(trainer, config.log_every)
+    request = StopRequest(enabled=out is not None)
+    record = _Record(trainer, request, config.log_every)
     settings = {k: v for k, v in config.model_dump(mode="json").items() if not k.endswith("_every")}
     try:
         data = json.loads(json.dumps(dict(identity or {})))
@@ -244,6 +336,20 @@ def fit(
     def due(step: int, every: int) -> bool:
         return step == config.steps or (every > 0 and step % every == 0)
 
+    def save() -> None:
+        if out is not None:
+            trainer.check()
+            if writer is not None:
+                writer.flush()
+            save_model(out, pipeline, trainer.optimizer, trainer.step, **carried)
+
+    def stopped() -> BaseException:
+        bar.close()
+        if out is not None and get_rank() == 0:
+            said = f"Stopped at step {trainer.step} of {config.steps}, and saved"
+            print(f"{said} to {Path(out, CHECKPOINT)}.", file=sys.stderr)
+        return request.exception()
+
     hidden = not progress or get_rank() != 0
     pipeline.set_phase("train")
     with (
@@ -252,41 +358,42 @@ def fit(
             None, "Training", config.steps, initial=trainer.step, unit="step", disable=hidden
         ) as bar,
         torch.enable_grad(),
+        request,
+        contextlib.closing(trainer.stream),
     ):
-        if validate is not None and record.owes_validation and trainer.step < config.steps:
-            record.validate(validate, writer)
-        with StopRequest(enabled=out is not None) as request:
-            while trainer.step < config.steps:
-                step, last = trainer.step + 1, trainer.step + 1 == config.steps
-                inspect = out is not None and due(step, config.inspect_every)
-                log = inspect or due(step, config.log_every)
-                save = out is not None and due(step, config.save_every)
-                record.owes_validation = validate is not None and due(step, config.validate_every)
-                waits = log or save or record.owes_validation
-                record.advance(waits)
-                bar.update()
-                if log:
-                    record.log(writer, inspect)
-                # On GPUs, asking the other ranks would stall a step that need not wait.
-                ask = waits or device.type == "cpu" or get_world_size() == 1
-                stop = ask and request.agree()
-                if validate is not None and record.owes_validation and not (stop or last):
-                    record.validate(validate, writer)
-                if waits:
-                    bar.set_postfix(_headline(record.latest), refresh=False)
-                if out is not None and (save or stop):
-                    trainer.check()
-                    if writer is not None:
-                        writer.flush()
-                    save_model(out, pipeline, trainer.optimizer, step, **carried)
-                    if request.agree():
-                        bar.close()
-                        if get_rank() == 0:
-                            said = f"Stopped at step {step} of {config.steps}, and saved"
-                            print(f"{said} to {Path(out, CHECKPOINT)}.", file=sys.stderr)
-                        raise request.exception()
+        owed = record.owes_validation and trainer.step < config.steps
+        if validate is not None and owed and not record.validate(validate, writer, at_once=True):
+            raise stopped()
+        while trainer.step < config.steps:
+            if not record.draw():
+                save()
+                raise stopped()
+            step, last = trainer.step + 1, trainer.step + 1 == config.steps
+            inspect = out is not None and due(step, config.inspect_every)
+            log = inspect or due(step, config.log_every)
+            saves = out is not None and due(step, config.save_every)
+            record.owes_validation = validate is not None and due(step, config.validate_every)
+            waits = log or saves or record.owes_validation
+            record.advance(waits)
+            bar.update()
+            if log:
+                record.log(writer, inspect)
+            if validate is not None and record.owes_validation and not (last or request.agree()):
+                # Ranks that leave validation at different points cannot save together afterwards.
+                if several := get_world_size() > 1:
+                    save()
+                if not record.validate(validate, writer, at_once=False) and several:
+                    raise stopped()
+                saves |= several
+            if waits:
+                bar.set_postfix(_headline(record.latest), refresh=False)
+            if saves:
+                save()
+                if request.agree():
+                    raise stopped()
         if validate is not None:
-            record.validate(validate, writer)
+            if not record.validate(validate, writer, at_once=True):
+                raise stopped()
             bar.set_postfix(_headline(record.latest), refresh=False)
     trainer.optimizer.zero_grad()
     pipeline.set_phase("val")

@@ -59,6 +59,7 @@ class BatchStream:
 
     def __init__(self, batches: Callable[[int], Iterable[_Batch]], device: torch.device) -> None:
         self.batches, self.device, self._random = batches, device, RandomState(device)
+        self._rest: Iterator[_Batch] | None = None
         self.load_state_dict({"epoch": 0, "taken": 0, "opened_with": {}})
 
     def state_dict(self) -> dict[str, Any]:
@@ -70,7 +71,11 @@ class BatchStream:
         self.epoch: int = state["epoch"]
         self.taken: int = state["taken"]
         self._opened_with: dict[str, Any] = state["opened_with"]
-        self._rest: Iterator[_Batch] | None = None
+        self._moved = True
+
+    def close(self) -> None:
+        "Let go of the epoch's iterator, which ends a loader's workers. The place is kept."
+        self._rest = None
 
     def _open(self) -> Iterator[_Batch]:
         if not self.taken:
@@ -90,8 +95,8 @@ class BatchStream:
     def take(self) -> _Batch:
         "The next batch, from the next epoch if this one is over."
         while True:
-            if self._rest is None:
-                self._rest = self._open()
+            if self._rest is None or self._moved:
+                self._rest, self._moved = self._open(), False
             try:
                 batch: _Batch = to_device(next(self._rest), self.device)
             except StopIteration:
@@ -197,8 +202,8 @@ def _backward(trainer: "Trainer") -> dict[str, Tensor]:
     sums: defaultdict[str, Any] = defaultdict(float)
     weights: defaultdict[str, Any] = defaultdict(float)
     for index in range(count):
-        trainer.batch, trainer.outputs = trainer.stream.take(), {}
-        state = StepState(trainer.step, trainer.stream.epoch, progress)
+        (trainer.batch, epoch), trainer.outputs = trainer.drawn.popleft(), {}
+        state = StepState(trainer.step, epoch, progress)
         with contextlib.ExitStack() as stack:
             if index < count - 1 and isinstance(model, nn.parallel.DistributedDataParallel):
                 stack.enter_context(model.no_sync())  # the ranks exchange only the final gradient
@@ -247,12 +252,19 @@ class Trainer:
             self.model = nn.parallel.DistributedDataParallel(
                 self.model, find_unused_parameters=pipeline.find_unused_parameters
             )
+        self.drawn: deque[tuple[_Batch, int]] = deque()
         self.batch: _Batch = {}
         self.outputs: dict[str, Any] = {}
         self._unchecked: list[tuple[int, Tensor, Tensor]] = []
 
+    def draw(self) -> None:
+        "Read all the batches of the next step, so that a loader cannot fail in the middle of it."
+        while len(self.drawn) < self.config.accumulate:
+            self.drawn.append((self.stream.take(), self.stream.epoch))
+
     def advance(self) -> dict[str, Tensor]:
         "Take one optimiser step, and return its scalars, still on the device."
+        self.draw()
         for group in self.optimizer.param_groups:
             group["lr"] = self.config.lr_at(self.step)
         self.optimizer.zero_grad()
