@@ -38,11 +38,12 @@ def from_shard(batch):
     return rows(batch["cls"].tolist())
 
 
-def train(folder, kind, pause=lambda place: None, workers=2):
+def train(folder, kind, pause=lambda place: None):
     "The weights of a short run, which calls `pause` at each place where a signal might land."
     torch.manual_seed(0)
     net = Net({"net": nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Dropout())})
     net.register_forward_hook(lambda *_: pause("step"))
+    workers = 1 if kind == "prefetched" else 2  # with two, the next batch may have arrived early
     options = {"num_workers": workers, "persistent_workers": kind == "persistent"}
     options["multiprocessing_context"] = "spawn" if kind == "spawn" else "fork"
     loader = DataLoader(range(200), 4, collate_fn=rows, generator=torch.Generator(), **options)
@@ -53,8 +54,8 @@ def train(folder, kind, pause=lambda place: None, workers=2):
 
     def in_thread(rest):
         for batch in rest:
-            pause("thread")
             yield batch
+            pause("thread")  # and then it reads from a worker that has died
 
     def batches(epoch):
         threaded = kind == "prefetched"
@@ -133,7 +134,7 @@ def test_a_signal_to_all_saves_exactly_and_leaves_no_worker(tmp_path, kind, plac
     write_shards(({"cls": b"%d" % n} for n in range(200)), tmp_path / "shards")
     with waiting(tmp_path, kind, place) as process:
         pids = pids_of(process, tmp_path)
-        assert len(pids) >= 3
+        assert len(pids) >= 2
         if how == "workers first":
             for pid in reversed(pids):
                 with contextlib.suppress(ProcessLookupError):  # the loader may have ended it

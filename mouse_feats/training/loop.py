@@ -105,9 +105,11 @@ class StopRequest:
             if number == signal.SIGTERM:
                 os._exit(128 + number)
         elif not self.number:
+            reading, self._reading = self._reading, False  # or SIGCHLD would cut this handler short
             self.number, self._since = number, time.monotonic()
             if number == signal.SIGTERM:
                 _release_readers()
+            self._reading = reading
             self._react()
         elif number == signal.SIGINT and time.monotonic() - self._since > 2:
             raise KeyboardInterrupt
