@@ -136,7 +136,7 @@ def test_an_embedding_is_the_input_of_the_last_linear_layer(data, tmp_path):
             self.head = nn.Linear(1, n_actions)
 
         def forward(self, x):
-            return self.head(x[..., -1:].flatten(0, 1)).unflatten(0, x.shape[:2])
+            return self.head(input=x[..., -1:].flatten(0, 1)).unflatten(0, x.shape[:2])
 
     run = mf.train(data, tmp_path, network=Last, features=clock, **SMALL | {"steps": 1})
     table, network = mf.embed(run, data, hz=None, **QUIET), run.networks[0]

@@ -128,6 +128,8 @@ def test_wrong_tables_are_refused(study, table):
         (table.drop(columns=["chase", "rear"]), "no column for"),
         (table.assign(chase="high"), "text among its numbers"),
         (table.assign(frame=table["frame"] - 1), "out of range"),
+        (table.assign(chase=100 * table["chase"]), "outside 0 to 1"),
+        ([table], "A list holds no"),
         (pd.concat([table, table]), "twice"),
     ]:
         with pytest.raises(mf.DataError, match=said):
@@ -148,6 +150,16 @@ def test_tracks_in_memory_equal_files_and_write_nothing(study, tmp_path, monkeyp
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_one_recordings_probabilities_never_replace_anothers(study, tmp_path):
+    how = {"fps": 15, "probabilities": tmp_path, **QUIET}
+    for _ in range(2):
+        mf.predict(study / "run", recording(1).tracks, **how)
+    kept = (tmp_path / "1.parquet").read_bytes()
+    with pytest.raises(mf.DataError, match="another recording"):
+        mf.predict(study / "run", recording(2).tracks, **how)
+    assert (tmp_path / "1.parquet").read_bytes() == kept
+
+
 def test_wrong_tracks_are_refused(study):
     tracks = recording(1).tracks
     for wrong, options, said in [
@@ -157,6 +169,8 @@ def test_wrong_tracks_are_refused(study):
         (replace(tracks, mice=("a", "b")), {"fps": 15}, "Number them"),
         (replace(tracks, xy=tracks.xy * np.inf), {"fps": 15}, "infinite"),
         (replace(tracks, bodyparts=tuple("abcd")), {"fps": 15}, "Tracks 1 shares too little"),
+        (replace(tracks, mice=(0, 1)), {"fps": 15}, "Number them"),
+        ({5: tracks}, {"fps": 15}, "A dict is not"),
         ([tracks, "pose.csv"], {"fps": 15}, "some are not"),
     ]:
         with pytest.raises(mf.DataError, match=said):

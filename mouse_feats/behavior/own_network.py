@@ -50,16 +50,19 @@ def refuse_shared(make: MakeNetwork, features: int, actions: int) -> None:
 def _hidden(module: nn.Module, window: Tensor) -> Tensor:
     "The input [steps, width] of the last linear layer, for one `window` [T, F]."
     seen: list[Tensor] = []
+
+    def note(layer: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
+        seen.extend([*given, *named.values()])
+
     with contextlib.ExitStack() as hooks:
         for layer in module.modules():
             if isinstance(layer, nn.Linear):
-                note = layer.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-                hooks.enter_context(note)
+                hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         module(window[None])
     if not seen or not 1 < seen[-1][..., 0].numel() <= len(window):
         raise DataError(
-            f"{type(module).__name__} has no embedding, since it does not end in an nn.Linear "
-            "over [B, T, width]. Give it such a last layer."
+            f"{type(module).__name__} has no embedding, since it calls no nn.Linear, or its "
+            "last is not over [B, T, width]. Give it such a last layer, outside TorchScript."
         )
     return seen[-1].reshape(-1, seen[-1].shape[-1])
 

@@ -22,7 +22,7 @@ from mouse_feats.behavior.probability_files import (
 )
 from .run import Run, load_run
 from .search import Search, open_search
-from ..core.errors import DataError
+from ..core.errors import DataError, listed
 from ..core.files import PathLike, delete, written_together
 from ..data.bouts import BOUT_COLUMNS, check_bouts, check_bouts_path, side_file
 from mouse_feats.data.provenance import (
@@ -166,6 +166,8 @@ def predict_proba(run: Run | PathLike, videos: AnyVideos, **options: Any) -> pd.
     which an animal is absent. `videos` and `options`, such as `split`, `fps` and `all_pairs`, are
     those of `predict`. The whole table is in memory; `predict(probabilities=...)` streams it.
     """
+    if late := {*options} & {"threshold", "min_seconds", "merge_seconds", "kaggle"}:
+        raise DataError(f"{listed(sorted(late))} decides bouts. Give it to `to_bouts`.")
     run, tables, searched = _trained(run), [], []
     with open_search(run, videos, **options) as search:
         for video, found in search:
@@ -189,6 +191,7 @@ def to_bouts(
 
     `threshold` takes the place of the run's own. Bouts at most `merge_seconds` apart become one,
     and then those shorter than `min_seconds` are dropped. Each is a number, or a dict by action.
+    A frame that has no row is unknown, as a NaN is, and no bout crosses it.
     """
     record, importing = read_record(run), None
     actions, learnt = record.settings["actions"], record.learnt

@@ -140,5 +140,7 @@ def split_table(
             f"{source} has empty cells outside its actions, text among its numbers, or frames out "
             "of range. Change only the probabilities, or leave out whole rows."
         )
+    if (table[present].min() < 0).any() or (table[present].max() > 1).any():
+        raise DataError(f"{source} has values outside 0 to 1. Give probabilities, or NaN.")
     for _, rows in table.groupby("video_id", sort=False):
         yield Probabilities.of_rows(rows, present, source)

@@ -7,6 +7,7 @@ __all__ = ['Origin', 'write_probabilities', 'check_folder', 'read_probabilities'
 
 # %% ../../nbs/09_behavior/14_probability_files.ipynb #15069c10
 import json
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,7 @@ import pyarrow.parquet as pq
 from ..core.config import Config
 from ..core.errors import DataError, listed
 from ..core.files import PathLike, check_stamp, check_whole, repair
+from ..data.identity import same_recording
 from ..data.provenance import Searched
 from ..data.tracks import write_parquet
 
@@ -47,9 +49,14 @@ class Origin(Config):
 
 # %% ../../nbs/09_behavior/14_probability_files.ipynb #0cdd4a2f
 def write_probabilities(table: pa.Table, origin: Origin, folder: PathLike) -> None:
-    "Write the `table` of the one video of `origin`."
+    "Write the `table` of the one video of `origin`, in place of that recording's only."
+    (video,) = origin.videos
+    if (path := Path(folder, f"{video.video_id}.parquet")).exists() and (old := _open(path)[1]):
+        before = old.videos[0].identity
+        if before != video.identity and not same_recording(before, video.identity):
+            raise DataError(f"{path} is of another recording with that id. Choose another folder.")
     noted = table.replace_schema_metadata({"PANDAS_ATTRS": json.dumps(origin.attrs)})
-    write_parquet(noted, Path(folder, f"{origin.videos[0].video_id}.parquet"))
+    write_parquet(noted, path)
 
 
 def _open(path: Path) -> tuple[pq.ParquetFile, Origin | None]:
@@ -58,7 +65,7 @@ def _open(path: Path) -> tuple[pq.ParquetFile, Origin | None]:
         attrs = (file.schema_arrow.metadata or {}).get(b"PANDAS_ATTRS", "{}")
         return file, Origin.of(json.loads(attrs), path)
     except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
-        raise DataError(f"{path} is not a whole Parquet file ({error}). Move it away.") from error
+        raise DataError(f"{path} is not a whole Parquet file ({error}). Check the path.") from error
 
 # %% ../../nbs/09_behavior/14_probability_files.ipynb #250f91e8
 def check_folder(folder: PathLike, video_ids: Collection[int]) -> None:
@@ -81,6 +88,10 @@ def read_probabilities(
     if isinstance(given, pd.DataFrame):
         yield "The table", given, Origin.of(given.attrs, "The table")
         return
+    if not isinstance(given, str | os.PathLike):
+        raise DataError(
+            f"A {type(given).__name__} holds no probabilities. Give a table or a folder."
+        )
     check_whole(given := Path(given))
     paths = sorted(given.glob("[!.]*.parquet"), key=lambda path: (len(path.name), path.name))
     if not (paths := [given] if given.is_file() else paths):

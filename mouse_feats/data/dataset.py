@@ -287,7 +287,7 @@ def dataset_in_memory(tracks: Sequence[Tracks], fps: float, lab: str) -> Dataset
     "A video for each of `tracks`, with ids from 1."
     for k, own in enumerate(tracks, 1):
         check_size(len(own.xy), len(own.mice), len(own.bodyparts), f"Tracks {k}")
-        if not own.mice or not all(isinstance(m, int | np.integer) and m >= 0 for m in own.mice):
+        if not own.mice or not all(isinstance(m, int | np.integer) and m > 0 for m in own.mice):
             raise DataError(f"Tracks {k} has the mice {own.mice}. Number them 1, 2, and so on.")
         if (np.abs(np.asarray(own.xy)) > 1e9).any():
             raise DataError(f"Tracks {k} has an infinite or vast point. Use NaN for a missing one.")

@@ -11,7 +11,7 @@ import os
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -248,8 +248,15 @@ def open_videos(
     Of a dataset's folder, `split` is opened, or else its `usual` or only one. Pose files are read
     with `importing`, which are arguments of `import_files`, and with `defaults` for the rest.
     """
-    single = isinstance(given, Dataset | Tracks | str | os.PathLike)
-    paths: list[Any] = [given] if single else [*cast(Any, given)]
+    many = isinstance(given, Iterable) and not isinstance(given, Dataset | str | Mapping)
+    paths: list[Any] = [*cast(Any, given)] if many else [given]
+    if strange := [
+        own for own in paths if not isinstance(own, Dataset | Tracks | str | os.PathLike)
+    ]:
+        kind = type(strange[0]).__name__
+        raise DataError(
+            f"A {kind} is not what is taken here. Give a dataset, pose files, or Tracks."
+        )
     if any(isinstance(own, Tracks) for own in paths):
         yield _held(paths, split, {"lab": defaults.get("lab", ImportConfig().lab), **importing})
         return
