@@ -83,7 +83,7 @@ CASES = {
         f"train {DATA} --config ../../train.toml --init out/x --out read",
     ),
     "predict": Case(
-        "predict --out out/x.csv --probabilities out/p",
+        "predict --out out/x.csv --probabilities out/x_frames",
         f"../../train/old/out/x {DATA}",
         f"../../train/new/out/x {DATA}",
         f"score {DATA} out/x.csv",
