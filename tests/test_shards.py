@@ -433,7 +433,9 @@ def test_a_keypoints_file_that_replaces_nothing_is_reported(tmp_path):
     write_shards([{"__key__": "a", "png": np.zeros((4, 4), np.uint8)}], tmp_path / "shards")
     (tmp_path / "points.json").write_text('{"a.png": [[1, 1, 1]]}')
     with pytest.warns(DataWarning, match="points.json replaces nothing"):
-        shard_loader(tmp_path / "shards", 1, keypoints_file=tmp_path / "points.json")
+        shard_loader(
+            tmp_path / "shards", 1, keypoints="pixels", keypoints_file=tmp_path / "points.json"
+        )
 
 
 def failing(batch):
@@ -559,6 +561,53 @@ def test_an_ambiguous_unit_is_refused_until_it_is_given(tmp_path, xs):
     assert shard_loader(folder, 1, fields=["image"]).num_samples == len(xs)
     assert points_in(folder, keypoints="pixels") == [[[x / 64, 0, 1]] for x in xs]
     assert points_in(folder, keypoints="normalized") == [[[min(x, 1), 0, x <= 1]] for x in xs]
+
+
+def seen_at(*xy):
+    return [[x, y, 1] for x, y in xy]
+
+
+INSIDE = seen_at((0.5, 0.5), (0.25, 0.375), (0.75, 0.125))
+IN_PIXELS = seen_at((32, 16), (16, 12), (48, 4))
+
+
+@pytest.mark.parametrize(
+    ("unit", "points"),
+    [
+        *[("normalized", [[*INSIDE[:2], [x, 0.4, 1]]] * 3) for x in (-3, 1.5, 2.1, 4.5)],
+        ("normalized", [INSIDE] * 3 + [[*INSIDE[:2], [40, 0.4, 1]]]),
+        ("normalized", [INSIDE] * 5 + [seen_at((2.1, 0.5), (2.2, 0.4), (2.3, 0.4))]),
+        *[("pixels", [[*IN_PIXELS[:2], [x, x, 1]]] * 3) for x in (0.5, 1, 1.5)],
+        *[("pixels", [[IN_PIXELS[0], [x, x, 1], [x, x, 1]]] * 3) for x in (0, -1, 1)],
+        *[("pixels", [IN_PIXELS] + [[[x, x, 1]] * 3] * 3) for x in (0, -1)],
+        ("pixels", [IN_PIXELS] * 5 + [seen_at((0.5, 0.5), (0.2, 0.9), (0, 0))]),
+    ],
+)
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_few_stray_points_do_not_change_the_unit(tmp_path, unit, points, ours):
+    folder = posed(tmp_path, points, ours)
+    loaded = points_in(folder)
+    assert loaded[0][0] == [0.5, 0.5, 1]
+    assert loaded == points_in(folder, keypoints=unit)
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        *[[INSIDE] * a + [IN_PIXELS] * b for a, b in [(1, 2), (2, 1), (1, 40), (40, 1)]],
+        [INSIDE[:1]] + [IN_PIXELS[:1]] * 2,
+        [[*INSIDE[:2], IN_PIXELS[0]]] * 3,
+    ],
+)
+def test_mixed_units_are_refused_in_shards_and_warned_of_in_a_file(tmp_path, points):
+    folder = posed(tmp_path / "shards", points, False, keypoints="pixels")
+    with pytest.raises(DataError, match="ambiguous"):
+        shard_loader(folder, 1)
+    path = tmp_path / "better.json"
+    path.write_text(json.dumps({f"{k:09d}": one for k, one in enumerate(points)}))
+    with pytest.warns(DataWarning, match="better.json are read as pixels"):
+        shard_loader(folder, 1, keypoints_file=path)
+    assert points_in(folder, keypoints_file=path, keypoints="normalized")[0][0] == [0.5, 0.5, 1]
 
 
 @pytest.mark.parametrize("stored", [[16, 16, 1], [0.25, 0.5, 1]])

@@ -10,6 +10,7 @@ import functools
 import io
 import json
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .keypoint_units import Unit, UnitVotes
 from .shard_writer import check_upright, upright_size
-from ..core.errors import DataError, listed, suggest
+from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 
 # %% ../../nbs/02_batching/07_decoders.ipynb #1c4304f6
@@ -169,7 +170,14 @@ class SampleDecoder:
         votes = UnitVotes()
         for points in self.keypoints.values():
             votes.add(points)
-        self._file_is_normalized = unit != "pixels" and votes.unit() == "normalized"
+        if not (judged := votes.unit() or unit):
+            warnings.warn(
+                f"The keypoints in {keypoints_file} are read as pixels, but {votes}. Pass "
+                'keypoints="pixels" or "normalized".',
+                DataWarning,
+                stacklevel=3,
+            )
+        self._file_is_normalized = unit != "pixels" and judged == "normalized"
         self.normalized: set[str] = set()  # the shards whose keypoints are fractions already
         self._required = [*(self.fields or ()), *self.unstacked, *self.rename]
         if "__key__" in self.rename:

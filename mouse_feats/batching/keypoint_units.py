@@ -27,14 +27,18 @@ def check_unit(keypoints: object) -> None:
 
 # %% ../../nbs/02_batching/10_keypoint_units.ipynb #fb6ea511
 def _vote(xy: list[list[float]]) -> str | None:
-    reach = [max(x, y) for x, y in xy if max(x, y) > 0 and abs(x + y) < np.inf]
-    if not reach:
+    points = [(x, y) for x, y in xy if max(x, y) > 0 and abs(x + y) < np.inf]
+    if not points:
         return None
-    if max(reach) >= 2:
-        return "pixels"
-    mostly_inside = 2 * sum(each <= 1 for each in reach) >= len(reach)
-    whole = all(value in (0, 1) for point in xy for value in point)  # as the first pixels are
-    return "normalized" if mostly_inside and not whole else "either"
+    reach = [max(point) for point in points]
+    inside, outside = sum(each <= 1 for each in reach), sum(each >= 2 for each in reach)
+    # A point such as (1, 0) is a corner of the picture, or one of its first pixels.
+    fractions = [point for point in points if max(point) <= 1 and not set(point) <= {0, 1}]
+    if max(reach) >= 5:
+        return "pixels" if outside >= len(fractions) else "either"
+    if fractions and 2 * inside >= len(points):
+        return "normalized" if len(set(fractions)) >= 3 else "maybe normalized"
+    return "maybe pixels" if 2 * outside > len(points) else "either"
 
 # %% ../../nbs/02_batching/10_keypoint_units.ipynb #deee8a19
 class UnitVotes:
@@ -65,15 +69,19 @@ class UnitVotes:
     def unit(self) -> Unit | None:
         "The unit of the set, or None if it is ambiguous. With no points, either would do."
         votes = self._visible or self._hidden
-        total, pixels = votes.total(), votes["pixels"]
-        if not total or (2 * pixels > total and total - pixels <= max(1, total / 20)):
+        total = votes.total()
+        few = max(total // 20, 1) if total >= 5 else 0
+        if not votes["normalized"] and votes["maybe normalized"] + votes["either"] <= few:
             return "pixels"
-        return "normalized" if not pixels and 2 * votes["normalized"] > total else None
+        most = 2 * (votes["normalized"] + votes["maybe normalized"]) > total
+        rivals = votes["pixels"] or votes["maybe pixels"] > few
+        return "normalized" if most and not rivals else None
 
     def __str__(self) -> str:
         votes = self._visible or self._hidden
+        pixels, fractions = (votes[u] + votes[f"maybe {u}"] for u in ("pixels", "normalized"))
         return (
-            f"{votes['pixels']} samples look like pixels, {votes['normalized']} like fractions "
+            f"{pixels} samples look like pixels, {fractions} like fractions "
             f"of the picture, and {votes['either']} could be either"
         )
 
