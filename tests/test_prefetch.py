@@ -168,28 +168,34 @@ def test_a_sparse_tensor_passes_and_only_its_dense_parts_meet_the_stream(layout)
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("then", ["same", "new", "bare"])
 @pytest.mark.parametrize(
-    ("wrap", "anew"),
+    "wrap",
     [
-        *itertools.product(
-            [iter, lambda xs: (x for x in xs), lambda xs: iter(DataLoader(xs, None))], [True, False]
-        ),
-        (itertools.chain, False),
+        iter,
+        itertools.chain,
+        lambda xs: map(int, xs),
+        lambda xs: zip(xs, xs, strict=True),
+        lambda xs: iter(range(len(xs))),
+        lambda xs: (x for x in xs),
+        lambda xs: iter(DataLoader(xs, None)),
     ],
 )
-def test_breaks_over_an_iterator_lose_and_change_nothing(wrap, anew, size):
-    source, seen = wrap([torch.tensor(n) for n in range(10)]), []
-    prefetcher = DataPrefetcher(source, lambda x: x.mul_(2), device="cpu")
-    for _ in range(11):
-        if anew:
-            prefetcher = DataPrefetcher(source, lambda x: x.mul_(2), device="cpu")
-        seen += map(int, itertools.islice(prefetcher, size))
-    assert seen == list(range(0, 20, 2))
+def test_breaks_over_an_iterator_lose_nothing(wrap, then, size):
+    source = wrap(list(range(10)))
+    first = DataPrefetcher(source, device="cpu")
+    seen = list(itertools.islice(first, size))
+    for _ in range(10):
+        readers = {"same": first, "new": DataPrefetcher(source, device="cpu"), "bare": source}
+        seen += itertools.islice(readers[then], size)
+    assert seen == list(wrap(list(range(10))))
 
 
-def test_an_error_that_was_read_ahead_of_a_break_is_not_lost():
-    prefetcher = DataPrefetcher((1 // n for n in (1, 0)), device="cpu")
-    assert next(iter(prefetcher)) == 1
+def test_an_iterator_is_moved_and_transformed_and_its_error_waits_for_its_turn():
+    source = (torch.ones(1 // n) for n in (1, 0))
+    prefetcher = DataPrefetcher(source, lambda x: x.repeat(2), device="meta")
+    batch = next(iter(prefetcher))
+    assert (batch.is_meta, batch.shape) == (True, (2,))
     with pytest.raises(ZeroDivisionError):
         list(prefetcher)
 
@@ -245,12 +251,13 @@ def test_nothing_is_left_running(workers, how):
 def test_the_loaders_own_error_arrives_after_its_batches():
     error, seen = OSError("gone"), []
 
-    def loader():
-        yield from range(3)
-        raise error
+    class Loader:
+        def __iter__(self):
+            yield from range(3)
+            raise error
 
     with pytest.raises(OSError, match="gone") as caught:
-        seen.extend(DataPrefetcher(loader(), device="cpu"))
+        seen.extend(DataPrefetcher(Loader(), device="cpu"))
     assert (caught.value, seen) == (error, [0, 1, 2])
 
 
@@ -263,8 +270,9 @@ def test_a_pass_after_an_unfinished_one_is_whole_with_persistent_workers():
 
 
 @pytest.mark.gpu
-def test_batches_from_the_side_stream_are_whole():
-    loader = (torch.full((4, 3, 512, 512), k, dtype=torch.uint8) for k in range(100))
+@pytest.mark.parametrize("wrap", [iter, list])
+def test_batches_from_the_side_stream_are_whole(wrap):
+    loader = wrap(torch.full((4, 3, 512, 512), k, dtype=torch.uint8) for k in range(100))
     batches = DataPrefetcher(loader, lambda x: x.float() * 2, channels_last=True, device="cuda")
     ends = torch.stack([torch.stack(batch.aminmax()) for batch in batches])
     assert ends.tolist() == [[2 * k, 2 * k] for k in range(100)]

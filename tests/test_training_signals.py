@@ -52,14 +52,17 @@ def train(folder, kind, pause=lambda place: None):
     if kind == "shards":
         loader = shard_loader(folder.parent / "shards", 4, transform=from_shard, **options)
 
-    def in_thread(rest):
-        for batch in rest:
-            yield batch
-            pause("thread")  # and then it reads from a worker that has died
+    class InThread:
+        def __iter__(self):
+            return self.paused(iter(loader))
+
+        def paused(self, rest):
+            for batch in rest:
+                yield batch
+                pause("thread")  # and then it reads from a worker that has died
 
     def batches(epoch):
-        threaded = kind == "prefetched"
-        for batch in DataPrefetcher(in_thread(iter(loader)), device="cpu") if threaded else loader:
+        for batch in DataPrefetcher(InThread(), device="cpu") if kind == "prefetched" else loader:
             pause("reading")
             yield batch
 

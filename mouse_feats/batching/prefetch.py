@@ -162,27 +162,16 @@ def end_pass(batches: Iterator[Any]) -> None:
 
 # %% ../../nbs/02_batching/04_prefetch.ipynb #a39e688f
 _END = object()
-_Held = list[Future[Any]]
-_HELD: weakref.WeakKeyDictionary[Iterator[Any], _Held] = weakref.WeakKeyDictionary()
 
 
-def _next_held(batches: Iterator[Any], held: _Held) -> Any:
-    if not held:
-        held.append(Future())
-        try:
-            held[0].set_result(next(batches, _END))
-        except BaseException as error:
-            held[0].set_exception(error)
-    return held[0].result()
-
-# %% ../../nbs/02_batching/04_prefetch.ipynb #bdcc71f7
 class DataPrefetcher:
     """The batches of `loader` on `device` (by default CUDA, if there is one), readied one ahead.
 
     `gpu_transform` takes and returns a whole batch on the device, without gradients.
     `channels_last` sets the memory layout of 4-D tensors. The length, `set_epoch` and any other
     attribute are the loader's. On a CPU, torch's operations in the loader keep to one core, unless
-    there is a `gpu_transform`.
+    there is a `gpu_transform`. An iterator, such as a generator, is not read ahead, so that a
+    `break` loses none of its batches.
     """
 
     def __init__(
@@ -197,7 +186,6 @@ class DataPrefetcher:
         self.loader, self.gpu_transform, self.channels_last = loader, gpu_transform, channels_last
         self.device = pick_device(device)
         self._fetching: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
-        self._held: _Held = []
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("_"):  # copy and pickle ask before there is one
@@ -211,11 +199,8 @@ class DataPrefetcher:
         return True  # or Python would ask an endless loader for its length
 
     def _prepare(self, batch: Any) -> Any:
-        given, batch = batch, to_device(batch, self.device)
+        batch = to_device(batch, self.device)
         if self.gpu_transform is not None:
-            if isinstance(self.loader, Iterator):  # a transform in place must spare the held batch
-                held = {id(part) for part in _dense_parts(given, {})}
-                batch = _map_tensors(lambda x: x.clone() if id(x) in held else x, batch)
             with torch.no_grad():
                 batch = self.gpu_transform(self._laid_out(batch))
             if batch is None:
@@ -225,15 +210,22 @@ class DataPrefetcher:
     def _laid_out(self, batch: Any) -> Any:
         return _map_tensors(_channels_last, batch) if self.channels_last else batch
 
-    def _fetch(self, take: Callable[[], Any], side: torch.cuda.Stream | None) -> tuple[Any, Any]:
-        "The next batch, and on CUDA the event that marks it ready."
+    def _fetch(
+        self, batches: Iterator[Any], side: torch.cuda.Stream | None
+    ) -> tuple[Any, torch.cuda.Event | None] | None:
+        "The next batch, and on CUDA the event that marks it ready; None after the last."
         if side is None:
-            batch = take()
-            return batch if batch is _END else self._prepare(batch), None
+            batch = next(batches, _END)
+            return None if batch is _END else (self._prepare(batch), None)
         with torch.cuda.device(self.device), torch.cuda.stream(side):
-            if (batch := take()) is _END:
-                return batch, None
+            if (batch := next(batches, _END)) is _END:
+                return None
             return self._prepare(_map_tensors(_pinned, batch)), side.record_event()
+
+    def _received(self, batch: Any, ready: torch.cuda.Event | None) -> Any:
+        if ready is not None:
+            _hand_over(batch, ready, self.device)
+        return batch
 
     def __iter__(self) -> Generator[Any, None, None]:
         wait(list(self._fetching))  # an unfinished pass may share persistent workers with this one
@@ -243,31 +235,18 @@ class DataPrefetcher:
             side = torch.cuda.Stream(self.device)
             side.wait_stream(torch.cuda.current_stream(self.device))  # for the transform's weights
         batches = iter(self.loader)
-        theirs = batches is self.loader  # a caller's own iterator, which outlives this pass
-        held = self._held if theirs else []
-        if theirs:
-            with contextlib.suppress(TypeError):  # most built-in iterators take no weak reference
-                held = _HELD.setdefault(batches, held)
-        ahead = not (theirs and hasattr(batches, "__length_hint__"))  # a list has nothing to load
-        fetch = functools.partial(self._fetch, functools.partial(_next_held, batches, held), side)
+        fetch = functools.partial(self._fetch, batches, side)
+        if batches is self.loader:  # the caller's own iterator, which outlives this pass
+            while fetched := fetch():
+                yield self._received(*fetched)
+            return
         try:
             with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as thread:
                 if side is None and self.gpu_transform is None:
                     _keep_to_one_core(thread)
                 coming = thread.submit(fetch)
-                while True:
-                    wait([coming])
-                    held.clear()
-                    batch, ready = coming.result()
-                    if batch is _END:
-                        return
-                    if ahead:
-                        self._fetching.add(coming := thread.submit(fetch))
-                    if ready is not None:
-                        _hand_over(batch, ready, self.device)
-                    yield batch
-                    if not ahead:
-                        coming = thread.submit(fetch)
+                while fetched := coming.result():
+                    self._fetching.add(coming := thread.submit(fetch))
+                    yield self._received(*fetched)
         finally:
-            if not theirs:
-                end_pass(batches)
+            end_pass(batches)

@@ -117,7 +117,11 @@ def _hidden(batches: Callable[[], Iterable[Any]]) -> dict[str, float]:
             stepping += time.perf_counter()
         return (whole := time.perf_counter() - began), whole - stepping
 
-    (plain, wait), (ahead, _) = train(batches()), train(DataPrefetcher(batches(), device=_CPU))
+    class Loader:  # a bare iterator would not be read ahead
+        def __iter__(self) -> Iterator[Any]:
+            yield from batches()
+
+    (plain, wait), (ahead, _) = train(Loader()), train(DataPrefetcher(Loader(), device=_CPU))
     seconds = {"step_seconds": step, "plain_seconds": plain, "prefetched_seconds": ahead}
     return {"steps": steps, **seconds, "hidden": (plain - ahead) / wait}
 
