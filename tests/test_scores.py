@@ -151,6 +151,14 @@ def test_bout_counts_equal_those_of_listed_frames(tmp_path_factory, truth, predi
         assert row[f"matched_{overlap}"] == most_matches(true, found, overlap)
 
 
+def test_count_errors_of_opposite_sign_do_not_cancel(tmp_path):
+    labels = {1: table(attack(1, 0, 9)), 2: table(*(attack(2, k, k + 5) for k in (0, 10, 20)))}
+    said = table(attack(1, 0, 4), attack(1, 5, 9), attack(2, 0, 25), attack(3, 0, 5))
+    scores = score(dataset(tmp_path, labels | {3: table()}), said, actions=["attack"])
+    assert scores.table.loc[0, ["count_bias", "count_error"]].tolist() == [0, (1 + 2 + 1) / 4]
+    assert "count_error" in repr(scores)
+
+
 def test_figures_on_paper_with_mixed_frame_rates(tmp_path):
     dataset(tmp_path, {1: table(attack(1, 0, 20), attack(1, 40, 60)), 2: table(attack(2, 0, 10))})
     videos = dataset(tmp_path, {3: table(attack(3, 0, 100))}, frames_per_second=50)
@@ -259,7 +267,7 @@ def test_text_fits_a_terminal(tmp_path):
     facts = {"lab_id": "CalMS21_supplemental", "behaviors_labeled": [f"1,2,{action}"]}
     said = table(*((v, 1, 2, action, 0, 90 - v * v) for v in range(6)))
     text = str(score(dataset(tmp_path, labels, undirected_actions=[], **facts), said))
-    assert text.count(action) == 3
+    assert text.count(action) == 4
     assert max(map(len, text.splitlines())) <= 100
 
 

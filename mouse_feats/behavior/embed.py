@@ -24,6 +24,7 @@ from .search import Loaded, open_search
 from ..core.errors import DataError
 from ..core.files import PathLike
 from ..data.bouts import Behavior
+from ..data.presence import landmarks
 from ..data.video import Video
 from ..formats.importer import AnyVideos
 
@@ -37,9 +38,10 @@ def _frames(video: Video, hz: float | None) -> NDArray[np.int64]:
 
 
 def _pairs(run: Run, one: Loaded) -> list[tuple[int, int]]:
-    "Those that `predict` asks about or, for a run with no actions, all."
+    "Those that `predict` asks about or, for a run with no actions, all with an animal as agent."
     if not run.config.actions:
-        return [*itertools.product(one.mice, one.mice)]
+        objects = landmarks(one.video.tracks(), one.video)
+        return [(a, b) for a, b in itertools.product(one.mice, one.mice) if a not in objects]
     return sorted({b[:2] for b in one.asked if {*b[:2]} <= {*one.mice}})
 
 # %% ../../nbs/09_behavior/17_embed.ipynb #917fa5bb

@@ -34,6 +34,7 @@ from ..core.errors import DataError, DataWarning, listed
 from ..core.progress import Progress
 from ..data.bouts import Behavior
 from ..data.dataset import Dataset
+from ..data.presence import landmarks
 from ..data.provenance import Searched
 from ..data.video import Video
 from ..formats.importer import AnyVideos, open_videos
@@ -49,7 +50,7 @@ def _unordered(run: Run, video: Video) -> frozenset[str]:
 
 
 def _asked(run: Run, video: Video, mice: Mapping[int, int], all_pairs: bool) -> list[Behavior]:
-    "`mice` gives the video's animal for each number that the model knows one by."
+    "`mice` gives the video's animal for each number that the model knows one by. No object acts."
     learnt = [Behavior(*behavior) for behavior in run.learnt.behaviors]
     asked = list(video.labeled) or [
         Behavior(mice[agent], mice[target], action)
@@ -64,6 +65,9 @@ def _asked(run: Run, video: Video, mice: Mapping[int, int], all_pairs: bool) -> 
             for action, solo in kinds
             if solo == (agent == target)
         ]
+    if len(mice) > 1 and (all_pairs or not video.labeled):
+        objects = landmarks(video.tracks(), video)
+        asked = [behavior for behavior in asked if behavior.agent not in objects]
     written_once = _unordered(run, video)
     return list(dict.fromkeys(b.unordered() if b.action in written_once else b for b in asked))
 

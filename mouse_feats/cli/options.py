@@ -36,6 +36,7 @@ _RENAMINGS = {"metavar": "OLD=NEW,...", "type": names, "action": _Renamings}
 # %% ../../nbs/14_cli/01_options.ipynb #fc1643ca
 POSE_FLAGS = (
     "fps facts pairs animals min-confidence rename-parts rename-animals drop-parts drop-animals"
+    " objects"
 )
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -51,6 +52,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "animals": {"type": int, "metavar": "N", "help": "how many there are, if tracks are fragments"},
     "pairs": {"metavar": "F.csv", "help": "which pose, labels and video belong together"},
     "min-confidence": {"type": float, "metavar": "P", "help": "points below it become missing"},
+    "objects": {**NAMES, "help": "points or tracks that are objects, not animals"},
     "rename-parts": {**_RENAMINGS, "help": "give body parts other names"},
     "rename-animals": {**_RENAMINGS, "help": "give animals other names"},
     "rename-actions": {**_RENAMINGS, "help": "give actions other names"},

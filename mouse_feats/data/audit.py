@@ -9,7 +9,7 @@ __all__ = ['refuse_errors', 'check_dataset']
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from .bouts import Behavior
 from .dataset import BAD_ROW, Dataset, find_splits, videos_and_problems
 from .findings import Audit, Finding, by_place
 from .identity import Identity, first_copies, identify
+from .presence import landmarks, without_landmarks
 from .spans import Span, common_spans, merge_spans, runs
 from .tracks import UNSURE, Points, Tracks
 from .video import Video
@@ -80,13 +81,14 @@ def refuse_errors(videos: Dataset) -> None:
         raise DataError("\n".join([heading, *by_place(errors)]))
 
 # %% ../../nbs/04_data/20_audit.ipynb #d7385c98
-def _missing(video: Video, tracks: Tracks) -> Iterator[Finding]:
+def _missing(video: Video, whole: Tracks, objects: Collection[int] = ()) -> Iterator[Finding]:
+    tracks = without_landmarks(whole, objects)
     missing = np.isnan(tracks.xy[..., 0]) | np.isnan(tracks.xy[..., 1])
     for k, mouse in enumerate(tracks.mice):
         shares = dict(zip(tracks.bodyparts, missing[:, k].mean(0).tolist(), strict=True))
         share = float(missing[:, k].mean())
         if video.fact("body_parts_tracked") is not None:
-            shares = dict.fromkeys(video.bodyparts, 1.0) | shares
+            shares = {part: 1.0 for part in video.bodyparts if part not in whole.bodyparts} | shares
         poor = [f"{part} {lost:.0%}" for part, lost in shares.items() if lost > 0.5]
         if share > 0.2 or poor:
             worst = f" ({listed(poor, most=4)})" if poor else ""
@@ -141,13 +143,14 @@ def _swapped(video: Video, tracks: Tracks, swaps: _Swaps) -> Iterator[Finding]:
         yield Finding("swap", problem, video, [a, b], spans, len(spans))
 
 # %% ../../nbs/04_data/20_audit.ipynb #96a7eb08
-def _doubles_and_jumps(
-    video: Video, tracks: Tracks, length: float, swaps: _Swaps
-) -> Iterator[Finding]:
+def _doubles(video: Video, tracks: Tracks, length: float) -> Iterator[Finding]:
     for (a, b), spans in tracking_errors.find_doubles(tracks, video.fps, length).items():
         seconds = video.clock.duration(spans)
         problem = f"mouse{a} and mouse{b} are on one animal for {seconds:,.1f} s in all."
         yield Finding("double", problem, video, [a, b], spans, seconds)
+
+
+def _jumps(video: Video, tracks: Tracks, length: float, swaps: _Swaps) -> Iterator[Finding]:
     if swaps:
         rows = pd.DataFrame(swaps, columns=tracking_errors.SWAP_COLUMNS[2:])
         tracks = tracking_errors.undo_swaps(tracks, rows)
@@ -180,13 +183,17 @@ def _overlaps(video: Video, bouts: _Bouts) -> Iterator[Finding]:
         yield Finding("overlap", problem, video, (), spans, video.clock.duration(spans))
 
 # %% ../../nbs/04_data/20_audit.ipynb #81c4dd3b
-def _absent(video: Video, tracks: Tracks, bouts: _Bouts) -> Iterator[Finding]:
+def _absent(
+    video: Video, tracks: Tracks, bouts: _Bouts, objects: Collection[int] = ()
+) -> Iterator[Finding]:
     shown = dict(zip(tracks.mice, (~np.isnan(tracks.xy.sum(-1))).any(2).T, strict=True))
     for mouse in sorted({mouse for one in (*video.labeled, *bouts) for mouse in one[:2]}):
         own = [span for one, spans in bouts.items() if mouse in one[:2] for span in spans]
         if mouse not in shown or not shown[mouse].any():
             problem = f"mouse{mouse} is labelled, but has no points in the whole video."
             yield Finding("absent", problem, video, [mouse], merge_spans(own), math.inf)
+        elif mouse in objects:  # the animal that explores it may well cover it
+            continue
         elif unseen := [(i, j) for i, j in own if len(part := shown[mouse][i:j]) and not any(part)]:
             problem = f"mouse{mouse} has no points during {len(unseen)} of its bouts."
             yield Finding("absent", problem, video, [mouse], merge_spans(unseen), len(unseen))
@@ -217,19 +224,24 @@ class _VideoAudit:
     length: float = math.nan  # of a body, in pixels
     scale: float = 0.0  # pixels to a centimetre, where the row says
     parts: frozenset[str] = frozenset()
+    objects: set[int] = field(default_factory=set)
     identity: Identity = field(default_factory=dict)
     bouts: Counter[str] = field(default_factory=Counter)  # of each listed action
 
 # %% ../../nbs/04_data/20_audit.ipynb #4f51a8ff
 def _audit_tracks(audit: _VideoAudit, tracks: Tracks) -> None:
     video, audit.identity = audit.video, identify(tracks)
-    audit.length, audit.parts = tracking_errors.body_length(tracks), frozenset(tracks.bodyparts)
+    audit.objects = landmarks(tracks, video)
+    animals = without_landmarks(tracks, audit.objects)
+    audit.length, audit.parts = tracking_errors.body_length(animals), frozenset(animals.bodyparts)
     audit.scale = _number(video, "pix_per_cm_approx")
-    audit.found += [*_missing(video, tracks), *_unsure(video, tracks), *_picture(video, tracks)]
+    audit.found += _missing(video, tracks, audit.objects)
+    audit.found += [*_unsure(video, tracks), *_picture(video, tracks)]
     if length := audit.length if audit.length > 0 else 8 * audit.scale:
-        audit.swaps = tracking_errors.find_swaps(tracks, video.fps, length)
+        audit.swaps = tracking_errors.find_swaps(animals, video.fps, length)
         audit.found += _swapped(video, tracks, audit.swaps)
-        audit.found += _doubles_and_jumps(video, tracks, length, audit.swaps)
+        audit.found += _doubles(video, animals, length)
+        audit.found += _jumps(video, tracks, length, audit.swaps)
     else:
         problem = "With no body length or scale, jumps and swaps could not be looked for."
         audit.found.append(Finding("scale", problem, video))
@@ -253,7 +265,7 @@ def _audit_video(video: Video) -> _VideoAudit:
         _audit_tracks(audit, tracks)
     if table is not None:
         audit.bouts = _count_bouts(video, bouts)
-        audit.found += _absent(video, tracks, bouts) if tracks else ()
+        audit.found += _absent(video, tracks, bouts, audit.objects) if tracks else ()
         audit.found += [*_unlisted(video, bouts), *_overlaps(video, bouts)]
     return audit
 

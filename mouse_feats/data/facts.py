@@ -73,6 +73,8 @@ def _ids(video: Video) -> set[Animal]:
     found = set()
     for column, cell in video.row.items():
         named = _ID_COLUMN.fullmatch(re.sub(r"[ -]", "_", column.strip().casefold()))
+        if named and named[1] and int(named[1]) in video.objects:
+            continue
         if named and (text := (fact_text(cell) or "?").casefold()) not in _NOBODY:
             found.add((video.lab_id if named[1] else "", text.removesuffix(".0")))
     return found
@@ -103,6 +105,10 @@ def role_names(videos: Sequence[Video]) -> set[str]:
     }
 
 # %% ../../nbs/04_data/10_facts.ipynb #eff2953b
+def _names(video: Video) -> set[str]:
+    return {name.casefold() for k, name in enumerate(video.names, 1) if k not in video.objects}
+
+
 def animals_in(videos: Sequence[Video]) -> list[set[Animal]]:
     "The individuals in each of `videos`, as far as ids or names tell them apart."
     ids, roles = [_ids(video) for video in videos], role_names(videos)
@@ -110,7 +116,7 @@ def animals_in(videos: Sequence[Video]) -> list[set[Animal]]:
     slots = {scope for scope in scopes if _number_slots(ids, scope)}
     return [
         {animal for animal in own if animal[0] not in slots}
-        | {(video.lab_id, name) for name in map(str.casefold, video.names) if name not in roles}
+        | {(video.lab_id, name) for name in _names(video) - roles}
         for video, own in zip(videos, ids, strict=True)
     ]
 

@@ -138,6 +138,8 @@ class Video:
         lab = check_name("" if _is_empty(row["lab_id"]) else str(row["lab_id"]), "lab_id")
         undirected = frozenset(str(a).strip() for a in _json_list(row, "undirected_actions"))
         _json_list(row, "body_parts_tracked")
+        if not all(isinstance(slot, int) for slot in _json_list(row, "object_slots")):
+            raise DataError(f"object_slots is '{row['object_slots']}'. List numbers, as in [2, 3].")
         facts = parse_labeled(row), undirected, _scored(row), frames
         return cls(root, split, dict(row), lab, int(row["video_id"]), fps, *facts)
 
@@ -205,6 +207,11 @@ class Video:
         "What mouse 1, 2, ... are called, as far as they have names."
         facts = (self.fact(f"mouse{k}_name") for k in itertools.count(1))
         return [str(name) for name in itertools.takewhile(lambda fact: fact is not None, facts)]
+
+    @property
+    def objects(self) -> frozenset[int]:
+        "The slots that its `object_slots` declares to hold an object, and no animal."
+        return frozenset(_json_list(self.row, "object_slots"))
 
     @property
     def import_settings(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from ..core.errors import DataError
 from ..data.tracks import check_size
 from .data_file import DataFile, child_groups, column_key, need_array, read_names
-from .detections import Detections, frame_numbers, left_out, per_animal
+from .detections import Detections, frame_numbers, per_animal
 from mouse_feats.formats.pose_tables import (
     Header,
     as_floats,
@@ -42,14 +42,14 @@ def _places(
 ) -> tuple[dict[tuple[str, str, int], int], tuple[str, ...]]:
     "The column of each (animal, part, coordinate), and notes on the other columns."
     places: dict[tuple[str, str, int], int] = {}
-    landmarks, others = {}, []
+    others = []
     for k, column in enumerate(columns):
         animal, part, coord = ("mouse1", *column)[-3:]
         if column_key(coord) == "z":
             raise DataError(f"{source} holds 3D points. Give the 2D tracks of one camera.")
         if column_key(animal) == "single":
-            landmarks[part] = k
-        elif column_key(coord) not in _COORDS:
+            continue
+        if column_key(coord) not in _COORDS:
             others.append(coord)
         elif not (animal and part):
             raise DataError(f"{source} has an unnamed {coord} column. Fill in its header.")
@@ -60,7 +60,7 @@ def _places(
     for animal, part, _ in places:
         if (animal, part, 0) not in places or (animal, part, 1) not in places:
             raise DataError(f"{source} lacks x or y for the {part} of {animal}. Export it again.")
-    return places, left_out("The landmarks of 'single'", landmarks) + unread_columns(others)
+    return places, unread_columns(others)
 
 # %% ../../nbs/05_formats/11_deeplabcut.ipynb #7fe81b48
 def from_columns(
@@ -79,6 +79,8 @@ def from_columns(
     picks = np.array(
         [[[places.get((a, p, c), -1) for c in range(3)] for p in parts] for a in names]
     )
+    single = [k for k, own in enumerate(columns) if len(own) > 2 and column_key(own[0]) == "single"]
+    marks = [columns[k][1:] for k in single]
     return Detections(
         frame.repeat(len(names)),
         np.tile(np.arange(len(names)), len(frame)),
@@ -88,6 +90,7 @@ def from_columns(
         parts,
         declared=True,
         notes=notes,
+        scenery=from_columns(marks, frames, values[:, single], source) if single else None,
     )
 
 # %% ../../nbs/05_formats/11_deeplabcut.ipynb #6055b582

@@ -45,6 +45,7 @@ class Detections:
     placeholders: bool = True  # whether (0, 0) and (-1, -1) stand for a lost point
     guesses: bool = True  # whether the tracker may write points for an animal that it cannot see
     filled_in: float | None = None  # the confidence that marks an interpolated point, not a guess
+    scenery: "Detections | None" = None  # points that the file gives to no animal
 
 # %% ../../nbs/05_formats/00_detections.ipynb #e769477f
 class NoPoints(DataError):

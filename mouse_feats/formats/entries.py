@@ -208,6 +208,7 @@ def _row(name: str, pose: Pose, cast: Cast, film: Footage | None, clock: Clock, 
         "video_duration_sec": clock.duration([(0, frames)]),
         **({"pix_per_cm_approx": pose.pix_per_cm} if pose.pix_per_cm else {}),
         **{f"mouse{k}_name": animal for k, animal in enumerate(cast.names, 1)},
+        **({"object_slots": str([*cast.mice[-cast.objects :]])} if cast.objects else {}),
     }
 
 # %% ../../nbs/05_formats/25_entries.ipynb #2904d227
@@ -227,6 +228,7 @@ class Entries:
         self.casts = [*self.config.casts, *(video.names for video in old)]
         self.spellings = {fold(b.action): b.action for video in old for b in video.labeled}
         self.parts, self.animals, self._kept = set[str](), set[str](), 0
+        self.objects = set[str]()
 
     def make(self, pairing: Pairing, pose: Pose) -> Entry:
         "The entry of a video, whose pose file says `pose`."
@@ -255,12 +257,17 @@ class Entries:
         kept = tracks if self._kept < _KEPT_BYTES else None
 
         def to_write() -> Tracks:
-            return kept or tracks_from(read_pose(path, animals=config.animals))
+            return kept or tracks_from(
+                read_pose(path, animals=config.animals, objects=config.objects)
+            )
 
         order = [cast.tracks.index(t) + 1 if t in cast.tracks else None for t in pose.names]
+        settings = {key: getattr(config, key) for key in KEPT_SETTINGS}
+        if not pose.objects:
+            del settings["objects"]
         row = _row(name, pose, cast, film, clock, frames) | {
             "track_order": json.dumps(order),
-            "import_settings": json.dumps({key: getattr(config, key) for key in KEPT_SETTINGS}),
+            "import_settings": json.dumps(settings),
             "cnt_frames": frames,
         }
         told = by_mouse(facts, order, name)
@@ -276,6 +283,9 @@ class Entries:
         config, path, tracked = self.config, pairing.pose, pose.tracks.bodyparts
         self.parts |= {*tracked, *part_names(tracked, ImportConfig(), path).values()}
         self.animals |= {*pose.names}
+        for name in pose.objects:
+            if not np.isnan(pose.tracks.xy[:, pose.names.index(name)]).all():
+                self.objects.add(name)
         try:
             cast = cast_of(pose, facts, self.casts, config)
         except DataError as error:

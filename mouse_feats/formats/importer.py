@@ -55,7 +55,10 @@ def _about(step: Step) -> Iterator[str]:
     "What is decided about one video."
     video, entry = step.video, step.entry
     yield str(entry.pairing) if entry else video.name or f"video {video.video_id}"
-    animals = listed(f"mouse{k} is {name}" for k, name in enumerate(video.names, 1))
+    animals = listed(
+        f"mouse{k} is {'the object ' * (k in video.objects)}{name}"
+        for k, name in enumerate(video.names, 1)
+    )
     yield f"    {video.n_frames} frames at {video.fps:.5g} fps" + f"; {animals}" * bool(video.names)
     if is_uneven(step.clock):
         yield "    its frames are uneven in time, so seconds convert by their timestamps"
@@ -217,6 +220,8 @@ def _merged(defaults: Mapping[str, Any], importing: Mapping[str, Any]) -> dict[s
             optional += usual
         elif name.startswith("drop_"):
             settings[name] = [*importing.get(name, ()), *usual]
+            optional += usual
+        elif name == "objects":
             optional += usual
     return settings | {"optional": optional}
 

@@ -190,7 +190,7 @@ def score_video(
     video: str = "",
 ) -> Scoring:
     "Resolve the `labels` of `video`. `spellings` keeps each action's first spelling, file to file."
-    if config.undirected and len(cast.names) == 1:
+    if config.undirected and len(cast.animals) == 1:
         notes.append(f"{video} has one animal, so its actions are solo in spite of --undirected.")
     found, parts = [], labels.parts or (labels,)
     for part in parts:
@@ -255,7 +255,7 @@ def looked_for(
         except DataError as error:
             raise DataError(f"--looked-for '{entry}': {error}") from None
     if not config.looked_for:
-        found = [b for b in used if b.agent in cast.mice and b.target in cast.mice]
-        agents = {behavior.agent for behavior in found} or set(cast.mice)
+        found = [b for b in used if b.agent in cast.animals and b.target in cast.mice]
+        agents = {behavior.agent for behavior in found} or set(cast.animals)
         found += [b for a in unused for b in everyone(a, cast, config) if b.agent in agents]
     return list(dict.fromkeys(found))

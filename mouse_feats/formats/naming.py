@@ -60,6 +60,11 @@ class Cast:
 
     names: tuple[str, ...]
     tracks: tuple[str, ...]
+    objects: int = 0  # how many of them, at the end, are objects
+
+    @property
+    def animals(self) -> range:
+        return self.mice[: len(self.names) - self.objects]
 
     @property
     def mice(self) -> range:
@@ -73,7 +78,8 @@ class Cast:
         for known in (self.names, self.tracks):  # tracks 0 and 1 would make `1` ambiguous
             if any(mouse_number(own) not in (None, k) for k, own in enumerate(known, 1)):
                 return None
-        return number if (number := mouse_number(name)) in self.mice else None
+        slots = self.animals if str(name).isdigit() else self.mice  # `2` may mean the second object
+        return number if (number := mouse_number(name)) in slots else None
 
 # %% ../../nbs/05_formats/21_naming.ipynb #5ced93e1
 def is_undirected(action: str, config: ImportConfig) -> bool:
@@ -85,7 +91,8 @@ def is_undirected(action: str, config: ImportConfig) -> bool:
 
 def _is_solo(action: str, cast: Cast, config: ImportConfig) -> bool:
     every = "all" in config.solo and not is_named(action, config.undirected)
-    return every or is_named(action, config.solo) or len(cast.names) == 1
+    alone = len(cast.animals) == 1 and (not cast.objects or is_undirected(action, config))
+    return every or is_named(action, config.solo) or alone
 
 # %% ../../nbs/05_formats/21_naming.ipynb #0be4f3e2
 def behavior_of(
@@ -105,21 +112,21 @@ def behavior_of(
 
     solo = _is_solo(action, cast, config) or fold(target) == "self"
     undirected = not solo and is_undirected(action, config)
-    if len(cast.names) == 1 and agent is None:
-        return Behavior(1, 1, action)
-    if undirected and len(cast.names) == 2:
+    if undirected and len(cast.animals) == 2:
         return Behavior(1, 2, action)
-    if (agent := agent or config.agent) is None:
+    if (agent := agent or (cast.names[0] if len(cast.animals) == 1 else config.agent)) is None:
         raise DataError(
-            f"'{action}' has no subject, and there are {len(cast.names)} animals. Say who did it "
+            f"'{action}' has no subject, and there are {len(cast.animals)} animals. Say who did it "
             f"(--agent {cast.names[0]}), or that it describes the pair (--undirected '{action}')."
         )
-    doer = mouse(agent, "subject")
+    if (doer := mouse(agent, "subject")) not in cast.animals:
+        raise DataError(f"'{agent}' is an object, and cannot {action}. Make it the modifier.")
     if solo:
         return Behavior(doer, doer, action)
-    if target is None and len(cast.names) > 2:
+    if target is None and 2 not in (len(cast.animals), len(cast.names)):
+        among_whom = f"{len(cast.names)} animals{' and objects' * bool(cast.objects)}"
         raise DataError(
-            f"'{action}' has no target, and there are {len(cast.names)} animals. Name the target "
+            f"'{action}' has no target, and there are {among_whom}. Name the target "
             f"as a modifier, or say that it has none (--solo '{action}')."
         )
     found = Behavior(doer, 3 - doer if target is None else mouse(target, "target"), action)
@@ -129,9 +136,10 @@ def behavior_of(
 def everyone(action: str, cast: Cast, config: ImportConfig) -> list[Behavior]:
     "Every behaviour that `action` could be among `cast`."
     if _is_solo(action, cast, config):
-        return [Behavior(mouse, mouse, action) for mouse in cast.mice]
-    pairs = itertools.combinations if is_undirected(action, config) else itertools.permutations
-    return [Behavior(agent, target, action) for agent, target in pairs(cast.mice, 2)]
+        return [Behavior(mouse, mouse, action) for mouse in cast.animals]
+    if is_undirected(action, config):
+        return [Behavior(a, b, action) for a, b in itertools.combinations(cast.animals, 2)]
+    return [Behavior(a, b, action) for a in cast.animals for b in cast.mice if a != b]
 
 # %% ../../nbs/05_formats/21_naming.ipynb #f32e169d
 def subject_in_name(
@@ -250,9 +258,10 @@ def cast_of(
         names[pose.names[number - 1]] = "resident"
     dropped = config.drop_animals
     names = {t: n for t, n in names.items() if not (among(t, dropped) or among(n, dropped))}
-    if resident is not None and len(names) == 2:
-        names = {t: "intruder" if n == t != "resident" else n for t, n in names.items()}
-    if not names or len({*map(fold, names.values())}) < len(names):
+    animals = [track for track in names if track not in pose.objects]
+    if resident is not None and len(animals) == 2:
+        names |= {t: "intruder" for t in animals if names[t] == t != "resident"}
+    if not animals or len({*map(fold, names.values())}) < len(names):
         raise DataError(
             f"its animals would be {listed(names.values())}. Keep at least one, each with its own "
             "name: see --rename-animals and --drop-animals."
@@ -260,7 +269,8 @@ def cast_of(
     same = (c for c in casts if sorted(map(fold, c)) == sorted(map(fold, names.values())))
     order = [*map(fold, next(same, ["resident"]))]
     tracks = sorted(names, key=lambda t: [*order, fold(names[t])].index(fold(names[t])))
-    return Cast(tuple(names[track] for track in tracks), tuple(tracks))
+    tracks.sort(key=lambda track: track in pose.objects)
+    return Cast(tuple(names[track] for track in tracks), tuple(tracks), len(names) - len(animals))
 
 # %% ../../nbs/05_formats/21_naming.ipynb #99454f89
 def tracks_of(

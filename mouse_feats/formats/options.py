@@ -23,6 +23,7 @@ class ImportConfig(Config):
     lab: str = "lab"
     min_confidence: float = Field(default=0, ge=0, description="Less sure points become missing")
     animals: int | None = Field(default=None, ge=1, description="How many there really are")
+    objects: list[str] = Field(default=[], description="Points or tracks, by the files' own names")
     rename_parts: dict[str, str] = {}
     rename_animals: dict[str, str] = {}
     rename_actions: dict[str, str] = {}
@@ -43,7 +44,7 @@ class ImportConfig(Config):
 
 
 # These go into the dataset, and from there into a run, so that `predict` reads new files alike.
-KEPT_SETTINGS = ("min_confidence", "rename_parts", "rename_animals", "drop_animals")
+KEPT_SETTINGS = ("min_confidence", "rename_parts", "rename_animals", "drop_animals", "objects")
 
 # %% ../../nbs/05_formats/19_options.ipynb #1aa390a8
 def fold(name: object) -> str:

@@ -68,7 +68,7 @@ def _entries(
     ):
         with remarks.collecting():
             try:
-                pose = read_pose(pairing.pose, animals=animals)
+                pose = read_pose(pairing.pose, animals=animals, objects=maker.config.objects)
                 remarks.notes += [f"{pairing.name}: {note}" for note in pose.notes]
                 entries.append(maker.make(pairing, pose))
             except NoPoints as error:
@@ -81,6 +81,7 @@ def _entries(
 
 # %% ../../nbs/05_formats/27_plan.ipynb #5b6a6da0
 def _check_pose_settings(config: ImportConfig, maker: Entries) -> None:
+    refuse_unknown(config, "objects", [*maker.objects, *maker.parts])
     refuse_unknown(config, "rename_parts", maker.parts)
     refuse_unknown(config, "drop_parts", [*maker.parts, *config.rename_parts.values()])
     refuse_unknown(config, "rename_animals", maker.animals)
@@ -220,9 +221,11 @@ def plan_videos(
     old, notes = stored.videos, remarks.notes
     of_pair = _of_pair(pairings, old, config)
     undirected = [*config.undirected, *of_pair, *{a for video in old for a in video.undirected}]
+    earlier = (v.import_settings.get("objects") for v in old if v.lab_id == config.lab)
     inherited = {
         "skeleton": config.skeleton or sorted({part for video in old for part in video.bodyparts}),
         "undirected": undirected,
+        "objects": config.objects or next(filter(None, earlier), []),
     }
     maker = Entries(config.model_copy(update=inherited), stored, split, notes)
     with remarks.collecting():

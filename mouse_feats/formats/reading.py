@@ -6,6 +6,7 @@
 __all__ = ['Pose', 'pose_format', 'read_pose', 'label_format', 'read_by_rater', 'read_observations']
 
 # %% ../../nbs/05_formats/18_reading.ipynb #b0e1bdf8
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from .catalog import FORMATS, find_format
 from .data_file import MAX_LABEL_BYTES, DataFile, blaming
 from .detections import assemble
 from .observations import Observation
-from .skeleton import split_animals
+from .skeleton import split_animals, take_objects, with_objects
 
 # %% ../../nbs/05_formats/18_reading.ipynb #51fd0354
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Pose:
     open_ended: bool = False  # the file may stop at its last tracked frame, before its film does
     pix_per_cm: float | None = None  # the scale at which the file's lengths became pixels
     times: NDArray[np.float64] | None = None  # [frames], in seconds from 0, if the file has them
+    objects: tuple[str, ...] = ()  # the last of `names`, which are not animals
 
 # %% ../../nbs/05_formats/18_reading.ipynb #98d34249
 def pose_format(path: PathLike) -> str | None:
@@ -46,8 +48,9 @@ def pose_format(path: PathLike) -> str | None:
     return found.name if found and found.read_pose else None
 
 # %% ../../nbs/05_formats/18_reading.ipynb #d6318d87
-def read_pose(path: PathLike, *, animals: int | None = None) -> Pose:
-    "Read a pose file. `animals` is how many there really are, for fragments or untracked pose."
+def read_pose(path: PathLike, *, animals: int | None = None, objects: Sequence[str] = ()) -> Pose:
+    """Read a pose file. `animals` is how many there really are, for fragments or untracked pose.
+    `objects` name points or tracks that each get their own slot, if the file has any of them."""
     path = Path(path)
     if animals is not None and animals < 1:
         raise DataError(f"The number of animals must be at least 1, not {animals}.")
@@ -61,10 +64,15 @@ def read_pose(path: PathLike, *, animals: int | None = None) -> Pose:
         )
     with blaming(path):
         found = kind.read_pose(file)
+    found, taken = take_objects(found, objects, path)
     found = found if animals == 1 else split_animals(found)
     tracks, names, notes = assemble(found, path, animals)
-    facts = found.open_ended, found.pix_per_cm, found.times
-    return Pose(tracks, names, kind.name, found.fps, found.video, notes, *facts)
+    if slots := tuple(dict.fromkeys(objects)) if taken else ():
+        tracks = with_objects(tracks, [taken.get(name) for name in slots], path)
+    if lacking := [name for name in objects if name not in taken]:
+        notes += (f"It has no object called {listed(lacking)}.",)
+    facts = found.open_ended, found.pix_per_cm, found.times, slots
+    return Pose(tracks, names + slots, kind.name, found.fps, found.video, notes, *facts)
 
 # %% ../../nbs/05_formats/18_reading.ipynb #16435205
 def label_format(path: PathLike) -> str | None:

@@ -204,7 +204,7 @@ def plot_pairs(pairs: pd.DataFrame, action: str, ax: Axes | None = None) -> Figu
     back = own[~own["directed"]].rename(columns=dict(zip(sides, sides[::-1], strict=True)))
     means = pd.concat([own, back]).groupby(sides)["percent_time"].mean().unstack()
     names = list(dict.fromkeys(own[sides].to_numpy().flat))
-    means = means.reindex(index=names, columns=names)
+    means = means.reindex(index=[name for name in names if name in means.index], columns=names)
     ax, directed = _axes(ax, 3.4, 2.8), own["directed"].any()
     _grid(ax, means, means, 1.25 * means.max().max())
     ax.set_title(f"{short_text(action, 18)} (% of time)", loc="left", **_TEXT)

@@ -37,7 +37,12 @@ from ..data.tables import write_table
 from ..formats.importer import open_videos
 from ..formats.pairing import Paths
 from .clips import join_clips
-from .errors import confusion_table, disagreement_table, uncertain_table
+from mouse_feats.review.errors import (
+    confusion_table,
+    disagreement_table,
+    uncertain_table,
+    video_score_table,
+)
 from .groups import compare_units, pool_units, with_groups
 from .measures import animal_table, pair_table, video_table
 from .methods import methods_text
@@ -64,6 +69,7 @@ def _tables(
     tables |= {"pairs": pair_table(study), "videos": video_table(study)}
     if study.scores is not None:
         tables |= {"scores": study.scores.table, "confusions": confusion_table(study)}
+        tables["video_scores"] = video_score_table(study)
     if len(wrong := disagreement_table(study)) or study.scores is not None:
         tables["disagreements"] = wrong
     return tables | {"uncertain": uncertain_table(study)}

@@ -180,8 +180,12 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
     scores, confusions = tables["scores"], tables["confusions"]
     columns = "Lab: lab_id | Action: action | Frame F1: f1 .2f | Precision: p .2f | Recall: r .2f"
     columns += " | Bout F1: bout_f1_50 .2f | Time bias: time_bias +.0%"
-    columns += " | Count bias: count_bias +.0% | Time r: time_r .2f"
-    notes = ["Bouts match if they overlap by half.", *study.scores.to_dict()["notes"]]
+    columns += " | Count bias: count_bias +.0% | Count error: count_error .0% | Time r: time_r .2f"
+    each = "Video: video_name | Action: action | Frame F1: f1 .2f | Bout F1: bout_f1_50 .2f"
+    each += " | Bouts labelled: true_bouts d | Predicted: predicted_bouts d"
+    each += " | Time labelled (s): true_seconds .1f | Predicted (s): predicted_seconds .1f"
+    notes = ["Bouts match if they overlap by half. Count error is how far off a video's count is."]
+    notes += study.scores.to_dict()["notes"]
     shown = scores.assign(p=scores["precision"], r=scores["recall"])
     return Section(
         "accuracy",
@@ -191,6 +195,7 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
         [("F1 by action", plot_scores(scores)), ("Confusions", plot_confusions(confusions))],
         [
             Table("scores", "Scores", shown, columns, " ".join(notes)),
+            Table("video_scores", "Video by video", tables["video_scores"], each),
             *_disagreements(study, tables, "Worst disagreements"),
         ],
     )

@@ -26,7 +26,7 @@ from ..data.bouts import Behavior, read_bouts
 from ..data.dataset import Dataset, open_split
 from ..data.facts import animal_name, fact_text
 from ..data.join import Joined, join_bouts
-from ..data.presence import by_model, sought, watched
+from ..data.presence import by_model, landmarks, sought, watched, without_landmarks
 from ..data.provenance import Provenance, read_provenance
 from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.tables import refuse_rows, to_numbers
@@ -71,7 +71,7 @@ def labelled_spans(video: Video) -> dict[Behavior, list[Span]] | None:
 class Trial:
     """For each behaviour that was looked for in `video`, the merged spans that were `found` and
     those that were `watched`, in or out of the `window`. `truth` is its `labelled_spans`, and
-    `coverage` its `tracked_shares`."""
+    `coverage` the `tracked_shares` of its animals, which its `objects` are not."""
 
     video: Video
     window: Span
@@ -80,6 +80,7 @@ class Trial:
     watched: dict[Behavior, list[Span]]
     truth: dict[Behavior, list[Span]] | None
     coverage: dict[int, float]
+    objects: frozenset[int] = frozenset()
 
     def times(self, spans: Sequence[Span]) -> NDArray[np.float64]:
         "The starts and stops [spans, 2] of `spans`, in seconds from the start of the trial."
@@ -244,7 +245,9 @@ def _trial(
     doubts: _Doubts,
 ) -> Trial:
     window, tracks = trial_window(video, joined.videos.table_path), video.tracks()
-    mice = tracked_shares(tracks, window)
+    objects = frozenset(landmarks(tracks, video))
+    shares = tracked_shares(without_landmarks(tracks, objects), window)
+    mice = {*shares, *objects}
     found = {b: spans.get(b, []) for b in asked if b.agent in mice and b.target in mice} | spans
     seen, whole = watched(joined, video, tracks, found), [(0, video.n_frames)]
     unseen = {behavior: without(whole, own) for behavior, own in seen.items()}
@@ -261,7 +264,7 @@ def _trial(
     }.items():
         doubts[doubt] += [video.video_id] * bool(applies)
     found = dict(sorted(found.items()))
-    return Trial(video, window, undirected, found, seen, labelled_spans(video), mice)
+    return Trial(video, window, undirected, found, seen, labelled_spans(video), shares, objects)
 
 # %% ../../nbs/08_review/04_study.ipynb #402e7423
 _NO_LIST = "These videos list no behaviours, so only what was found in one of them has rows, and "
@@ -305,7 +308,10 @@ def _unknown_actions(joined: Joined, trials: Sequence[Trial], actions: Sequence[
                 doubts[_NEVER_FOUND if by_model(joined) else _NO_BOUT] += {action} - found
             elif action not in model.thresholds:
                 doubts["Left out, as the model never learnt them"].append(action)
-            elif behavior not in trial.found and {*behavior[:2]} <= {*trial.coverage}:
+            elif behavior not in trial.found and {*behavior[:2]} <= {
+                *trial.coverage,
+                *trial.objects,
+            }:
                 doubts["Left out where the model did not look for them"].append(str(behavior))
     failed = [
         f"The model failed to learn '{action}', which is unknown and left out: {why.rstrip('.')}."

@@ -112,6 +112,8 @@ def _metrics(videos: pd.DataFrame, draws: _Floats, units: NDArray[np.intp]) -> d
         found |= {f"bout_f1_{k}": pooled(2 * count[f"matched_{k}"], bouts) for k in OVERLAPS}
         found["time_bias"] = pooled(count["predicted_seconds"], count["true_seconds"], minus=1)
         found["count_bias"] = pooled(count["predicted_bouts"], count["true_bouts"], minus=1)
+        off = np.abs(count["predicted_bouts"] - count["true_bouts"])
+        found["count_error"] = pooled(off, count["true_bouts"])
         seconds = count["true_seconds"], count["predicted_seconds"]
         found["time_r"] = _correlation(*seconds, draws, len({*units}))
     return found

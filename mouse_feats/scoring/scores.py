@@ -136,7 +136,8 @@ Row = tuple[str, Mapping[Any, Any]]  # a label and its metrics
 _BLOCKS = {
     "Frames": ("f1", "precision", "recall", "true_frames", "predicted_frames"),
     "Bouts": tuple(f"bout_f1_{overlap}" for overlap in OVERLAPS),
-    "Totals": ("time_bias", "count_bias", "time_r"),
+    "Totals": ("time_bias", "count_bias"),
+    "By video": ("count_error", "time_r"),
 }
 
 
@@ -146,6 +147,7 @@ def _cell(row: Mapping[Any, Any], name: str) -> str:
     if name.endswith("_frames"):
         return f"{row[name]:.0f}"
     value, edge = ("+z.0%", "+z.0%") if name.endswith("_bias") else (".3f", ".2f")
+    value, edge = (".0%", ".0%") if name == "count_error" else (value, edge)
     low, high = row[f"{name}_low"], row[f"{name}_high"]
     plain = pd.isna(low) or name in ("precision", "recall")
     return f"{row[name]:{value}}" + ("" if plain else f" [{low:{edge}}, {high:{edge}}]")
