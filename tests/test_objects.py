@@ -141,6 +141,17 @@ def test_from_training_to_the_report(tmp_path):
     assert (each["true_bouts"].sum(), each["predicted_bouts"].sum()) == (3, 2)
 
 
+def test_the_objects_point_is_not_missing_from_a_mouse_that_has_no_centre(tmp_path):
+    pose, labels = pose_file(tmp_path / "a.csv"), boris_file(tmp_path / "a.boris")
+    pose.write_text(pose.read_text().replace("centre", "neck"))
+    videos = mf.import_files(pose, tmp_path / "study", labels=labels, **SETTINGS).dataset
+    assert {*mf.check_dataset(tmp_path / "study").findings["kind"]} == {"rare"}
+    report = mf.report(videos, videos.bouts(), tmp_path / "report.html", progress=False)
+    assert report.tables["videos"].loc[0, "coverage"] == 299 / 300
+    rows = mf.embed(mf.train(videos, tmp_path / "run", **TINY), pose, fps=10, progress=False)
+    assert {*rows["target_id"]} == {"self", "mouse2", "mouse3"}
+
+
 def test_a_sleeping_mouse_is_no_landmark_but_a_jumpy_point_is():
     xy = np.full((400, 4, 3, 2), np.nan, np.float32)  # the last slot is never seen
     xy[:, 0], xy[:, 1, :2], xy[:, 2, 0] = np.arange(400)[:, None, None], 50, 80

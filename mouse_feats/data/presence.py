@@ -56,8 +56,8 @@ def without_landmarks(tracks: Tracks, slots: Collection[int]) -> Tracks:
     "`tracks` without these `slots`, and without the parts that only they have."
     if not slots:
         return tracks
-    kept, seen = ~np.isin(tracks.mice, [*slots]), ~np.isnan(tracks.xy[..., 0]).all(0)
-    parts = np.asarray(seen[kept].any(0) | ~seen.any(0))
+    kept, seen = ~np.isin(tracks.mice, [*slots]), np.any(~np.isnan(tracks.xy[..., 0]), axis=0)
+    parts = np.asarray(np.compress(kept, seen, 0).any(0) | ~seen.any(0))
     sure = None if tracks.confidence is None else tracks.confidence[:, kept][:, :, parts]
     mice, names = itertools.compress(tracks.mice, kept), itertools.compress(tracks.bodyparts, parts)
     return Tracks(tracks.xy[:, kept][:, :, parts], tuple(mice), tuple(names), sure)
