@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from mouse_feats.behavior.train import train as train
     from mouse_feats.core.errors import DataError as DataError
     from mouse_feats.core.errors import DataWarning as DataWarning
-    from mouse_feats.data.audit import check_dataset as check_dataset
     from mouse_feats.data.bouts import read_bouts as read_bouts
     from mouse_feats.data.dataset import Dataset as Dataset
     from mouse_feats.data.dataset import load_dataset as load_dataset
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
     from mouse_feats.lookup import FeaturesConfig as FeaturesConfig
     from mouse_feats.lookup import FeaturesLookup as FeaturesLookup
     from mouse_feats.lookup import FeaturesLookupGPU as FeaturesLookupGPU
+    from mouse_feats.review.checking import check_dataset as check_dataset
     from mouse_feats.review.clips import cut_clips as cut_clips
     from mouse_feats.review.ethogram import plot_ethogram as plot_ethogram
     from mouse_feats.review.groups import compare_groups as compare_groups
@@ -150,7 +150,7 @@ __getattr__, __dir__ = lazy_names(
         ),
         "formats.shards": "shard_dataset",
         "formats.importer": "import_files",
-        "data.audit": "check_dataset",
+        "review.checking": "check_dataset",
         "formats.exporter": "export_bouts",
         "demo": "run_demo",
     },

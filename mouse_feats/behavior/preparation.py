@@ -29,13 +29,13 @@ from ..data.audit import refuse_errors
 from ..data.bouts import Behavior
 from ..data.dataset import Dataset
 from ..data.identity import identify
+from ..data.likeness import Likeness, measure_tracks
 from ..data.presence import presence
 from ..data.spans import Span, common_spans
-from ..data.tracks import Points, without_unsure
+from ..data.tracks import Points, Tracks, without_unsure
 from ..data.video import Video
-from ..formats.naming import part_names
+from ..formats.naming import model_names, pending_names
 from ..formats.options import ImportConfig, among, fold, renamed
-from ..formats.skeleton import standard_parts
 from ..lookup.features import PairWindows
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.vocabularies import MOUSE_FIELDS, VIDEO_FIELDS, Vocabularies
@@ -47,6 +47,7 @@ class Surveyed(Video):
 
     min_confidence: float = 0
     renamed: Mapping[str, str] = field(default_factory=dict)
+    measured_parts: Sequence[str] = ()  # those of its `likeness`, if not all
 
     def points(self) -> Points:
         stored = points = super().points()
@@ -63,7 +64,15 @@ class Surveyed(Video):
             tracks = replace(points, confidence=None).dense() if cut else tracks
             sure = stored.confidence is not None
             vars(self).update(present=presence(tracks, self.clock), has_confidence=sure)
+            vars(self).update(likeness=self._measure(replace(tracks, bodyparts=points.bodyparts)))
         return points
+
+    def _measure(self, tracks: Tracks) -> Likeness:
+        return measure_tracks(tracks, self.fps, self.measured_parts)
+
+    @cached_property
+    def likeness(self) -> Likeness:
+        return self._measure(self.tracks())
 
     @cached_property
     def has_confidence(self) -> bool:
@@ -80,30 +89,13 @@ def together(video: Video, behaviors: Iterable[Behavior]) -> dict[Behavior, list
     own = video.present if isinstance(video, Surveyed) else presence(video.tracks(), video.clock)
     return {b: common_spans(own.get(b.agent, []), own.get(b.target, [])) for b in behaviors}
 
-# %% ../../nbs/09_behavior/12_preparation.ipynb #36beba9e
-def _pending(video: Video, config: ImportConfig, setting: str) -> dict[str, str]:
-    "The renamings in `setting` that the import of `video` did not have."
-    done = video.import_settings.get(setting, ())
-    return {old: new for old, new in getattr(config, setting).items() if not among(old, done)}
-
-
-def _new_names(video: Video, config: ImportConfig) -> dict[str, str]:
-    if not config.skeleton or {*config.skeleton} <= {*video.bodyparts}:
-        return {}
-    pending = _pending(video, config, "rename_parts")
-    pending |= {standard: pending[old] for old, standard in standard_parts(pending).items()}
-    with contextlib.suppress(DataError):  # two parts would get one name
-        how = ImportConfig(skeleton=config.skeleton, rename_parts=pending)
-        names = part_names(video.bodyparts, how, video.tracking_path)
-        if len({*names.values()} & {*config.skeleton}) > len({*names} & {*config.skeleton}):
-            return names
-    return {}
-
 # %% ../../nbs/09_behavior/12_preparation.ipynb #601473e8
 UNKNOWN_LAB = "unknown"
 
 
-def surveyed(videos: Dataset, config: ImportConfig | None = None) -> Dataset:
+def surveyed(
+    videos: Dataset, config: ImportConfig | None = None, parts: Sequence[str] = ()
+) -> Dataset:
     "`videos` as `Surveyed` ones, read as if they had been imported with `config`."
     config = config or ImportConfig()
 
@@ -113,14 +105,14 @@ def surveyed(videos: Dataset, config: ImportConfig | None = None) -> Dataset:
             own["min_confidence"] = config.min_confidence
         if video.lab_id == ImportConfig().lab and config.lab != UNKNOWN_LAB:
             own["row"] = {**video.row, "lab_id": config.lab}
-        return Surveyed(**own, renamed=_new_names(video, config))
+        return Surveyed(**own, renamed=model_names(video, config), measured_parts=parts)
 
     return videos.changed(survey)
 
 # %% ../../nbs/09_behavior/12_preparation.ipynb #88aed918
 def in_roles(video: Video, mice: Iterable[int], config: ImportConfig) -> dict[int, int]:
     "For each number that `config` would give an animal, the one of `mice` that it is."
-    mice, pending = sorted(mice), _pending(video, config, "rename_animals")
+    mice, pending = sorted(mice), pending_names(video, config, "rename_animals")
     names = {k: (name, renamed(name, pending)) for k, name in enumerate(video.names, 1)}
     if not names.keys() >= {*mice} or len({fold(new) for _, new in names.values()}) < len(names):
         return {mouse: mouse for mouse in mice}
@@ -241,7 +233,7 @@ def load_labelled(
     with _listing_errors(videos):
         # Only the audit can tell labels that are cut short from those of another recording.
         refuse_errors(videos.subset(v.video_id for v in videos if overruns(v, v.bouts())))
-        labels = read_labels(videos := surveyed(videos))
+        labels = read_labels(videos := surveyed(videos, parts=config.features_config.bodyparts))
         videos = videos.subset(one.video.video_id for one in labels)
         windows = load_windows(videos, config, device, cache, progress)
     labels = _tracked(labels, windows)

@@ -34,8 +34,9 @@ from ..core.errors import DataError, DataWarning, listed
 from ..core.progress import Progress
 from ..data.bouts import Behavior
 from ..data.dataset import Dataset
+from ..data.likeness import departures, harder_cut, unlike_note
 from ..data.presence import landmarks
-from ..data.provenance import Searched
+from ..data.provenance import Departure, Searched
 from ..data.video import Video
 from ..formats.importer import AnyVideos, open_videos
 from ..formats.options import KEPT_SETTINGS, ImportConfig
@@ -85,14 +86,10 @@ def _load(run: Run, videos: Dataset, device: torch.device, notes: _Notes) -> Pai
     parts = windows.bodies[video.video_id].parts(config.features_config.bodyparts)
     skeletons = learnt.skeletons or [config.features_config.bodyparts]  # none in a pretrained run
     check_skeleton(video, parts or [*video.renamed.values()] or video.bodyparts, skeletons)
-    if parts and not any({*own} <= {*parts} for own in skeletons):
+    if parts and not learnt.usual_tracks and not any({*own} <= {*parts} for own in skeletons):
         notes["These videos lack body parts that training had, which costs accuracy"] += [title]
     if video.min_confidence and not video.has_confidence:
         notes["These videos have no confidence, so the model's cut-off does nothing"] += [title]
-    cut = learnt.import_settings.get("min_confidence", float("inf"))
-    if video.import_settings.get("min_confidence", 0) > cut:
-        harder = f"These videos were read with a higher --min-confidence than the model's {cut:g}"
-        notes[f"{harder}, and lack points that it expects"] += [title]
     return windows
 
 # %% ../../nbs/09_behavior/15_search.ipynb #5aecedc0
@@ -129,6 +126,7 @@ class Loaded:
     video: Surveyed
     windows: PairWindows
     asked: list[Behavior]
+    unlike: list[Departure]
 
     @property
     def mice(self) -> list[int]:
@@ -176,21 +174,26 @@ class Search:
     device: torch.device
     progress: bool
     notes: _Notes = field(default_factory=lambda: defaultdict(list))
+    unlike: list[tuple[object, list[Departure]]] = field(default_factory=list)
 
     def loaded(self) -> Iterator[Loaded]:
         steps = range(len(self.videos))
         for k in Progress(steps, "Predicting", unit="video", disable=not self.progress):
-            videos = surveyed(self.videos[k : k + 1], self.reading)
-            video, windows = videos[0], _load(self.run, videos, self.device, self.notes)
+            videos = surveyed(self.videos[k : k + 1], self.reading, self.reading.skeleton)
+            video, learnt = cast(Surveyed, videos[0]), self.run.learnt
+            windows = _load(self.run, videos, self.device, self.notes)
             mice = in_roles(video, windows.bodies[video.video_id].mice, self.reading)
             asked = _asked(self.run, video, mice, self.all_pairs)
-            yield Loaded(videos, cast(Surveyed, video), windows, asked)
+            unlike = harder_cut(video.import_settings, learnt.import_settings)
+            unlike += departures(video.likeness, learnt.usual_tracks)
+            self.unlike.append((video.name or video.video_id, unlike))
+            yield Loaded(videos, video, windows, asked, unlike)
 
     def __iter__(self) -> Iterator[tuple[Searched, Probabilities]]:
         run, notes = self.run, self.notes
         for one in self.loaded():
             usable = _usable(run, one.video, one.asked, one.mice, notes)
-            yield Searched.of(one.video), _probabilities(run, one, usable)
+            yield Searched.of(one.video, unlike=one.unlike), _probabilities(run, one, usable)
         if len(notes[_NOTHING]) == len(self.videos) and not notes[_UNLEARNT]:
             del notes[_NOTHING]
             causes = (f"{note}: {listed(dict.fromkeys(v))}. " for note, v in notes.items() if v)
@@ -239,6 +242,8 @@ def open_search(
             settings |= _kept(dataset[0].import_settings)
         search = Search(run, dataset, ImportConfig(**settings), all_pairs, device, progress)
         yield search
+    if note := unlike_note(search.unlike):
+        warnings.warn(f"{note} The report gives the figures.", DataWarning, stacklevel=4)
     for note, items in search.notes.items():
         if items:
             warnings.warn(f"{note}: {listed(dict.fromkeys(items))}.", DataWarning, stacklevel=4)

@@ -28,7 +28,7 @@ from mouse_feats.behavior.pipeline import (
     measured_network,
 )
 from .predict import predict
-from .preparation import TrainingData, data_identity, load_labelled
+from .preparation import Surveyed, TrainingData, data_identity, load_labelled
 from .probabilities import NAME_COLUMNS
 from .run import Run
 from .transfer import WarmStart
@@ -41,6 +41,7 @@ from ..data.bouts import write_bouts
 from ..data.dataset import Dataset, open_split
 from ..data.facts import role_names
 from ..data.identity import Identity, first_copies, same_recording
+from ..data.likeness import usual_ranges
 from mouse_feats.data.provenance import (
     Provenance,
     bouts_checksum,
@@ -202,6 +203,7 @@ def _describe(data: TrainingData, plan: _Plan) -> dict[str, Any]:
     skeletons = {tuple(data.windows.bodies[video_id].parts(parts)) for video_id in _ids(fitted)}
     videos = [one.video for one in labels]
     roles, casts = role_names(videos), dict.fromkeys(tuple(video.names) for video in videos)
+    measured = ((video.lab_id, cast(Surveyed, video).likeness) for video in videos)
     usual = statistics.mode(json.dumps(video.import_settings) for video in videos)
     return {
         "behaviors": sorted({behavior for one in labels for behavior in one.bouts}),
@@ -212,6 +214,7 @@ def _describe(data: TrainingData, plan: _Plan) -> dict[str, Any]:
         "own_features": plan.code.count,
         "skeletons": [list(skeleton) for skeleton in sorted(skeletons)],
         "import_settings": json.loads(usual),
+        "usual_tracks": on_rank_zero(lambda: usual_ranges(measured, parts)),
         "casts": [[*names] for names in casts if names and {*map(str.casefold, names)} <= roles],
         "trained_videos": _ids(fitted),
         "held_out_videos": _ids(held),

@@ -59,12 +59,12 @@ def _add_import(commands: Commands) -> None:
 # %% ../../nbs/14_cli/02_data.ipynb #32e8cf0c
 def _check(args: Namespace) -> int:
     "List every problem in a dataset's tracks and labels, with the way out."
-    from mouse_feats.data.audit import check_dataset
     from mouse_feats.data.tables import write_table
+    from mouse_feats.review.checking import check_dataset
 
     if args.swaps_out and Path(args.swaps_out).exists() and not args.overwrite:
         raise DataError(f"{args.swaps_out} exists. Choose another name, or pass --overwrite.")
-    audit = check_dataset(args.dataset, args.split, progress=True)
+    audit = check_dataset(args.dataset, args.split, run=args.run, progress=True)
     show(args, audit.to_dict(), audit)
     if args.swaps_out:
         write_table(audit.swaps, args.swaps_out)
@@ -77,6 +77,7 @@ def _add_check(commands: Commands) -> None:
     add = add_command(commands, "check", _check, example, "json overwrite").add_argument
     add("dataset", metavar="DATASET", help="the folder that holds train.csv")
     add("--split", metavar="S", help="the dataset's split (default: all of them)")
+    add("--run", metavar="RUN", help="also name the videos unlike those that it was trained on")
     add("--swaps-out", metavar="F.csv", help="write the likely identity swaps, for import --swaps")
 
 # %% ../../nbs/14_cli/02_data.ipynb #40b43729

@@ -36,6 +36,8 @@ _REMEDIES = {
     "overlap": "Training learns actions that overlap, and joins repeats of one action. If they "
     "should exclude each other, correct the labels.",
     "duplicate": "Keep one copy. A score on a video that was trained on is too good.",
+    "unlike": "Correct the frame rate, or track and import as for training. Otherwise label some "
+    "of these videos, score the model on them, and train with them if it does worse.",
     "rare": "Label more of it, in several videos, or merge it with another action.",
 }
 

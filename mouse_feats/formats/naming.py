@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['split_modifiers', 'with_kind', 'plain_action', 'is_named', 'Cast', 'is_undirected', 'behavior_of', 'everyone',
-           'subject_in_name', 'FileNames', 'part_names', 'cast_of', 'tracks_of']
+           'subject_in_name', 'FileNames', 'part_names', 'cast_of', 'tracks_of', 'pending_names', 'model_names']
 
 # %% ../../nbs/05_formats/21_naming.ipynb #d742b792
+import contextlib
 import itertools
 import re
 import unicodedata
@@ -21,6 +22,7 @@ import numpy as np
 from ..core.errors import DataError, listed
 from ..data.bouts import Behavior, mouse_number
 from ..data.tracks import Tracks, check_size, without_unsure
+from ..data.video import Video
 from .boris import NO_SUBJECT
 from .observations import Observation
 from .options import ImportConfig, among, fold, renamed
@@ -301,3 +303,23 @@ def tracks_of(
         sure = chosen(sure)
     xy = without_unsure(xy, sure, min_confidence)
     return Tracks(xy, tuple(cast.mice), tuple(parts.values()), sure)
+
+# %% ../../nbs/05_formats/21_naming.ipynb #1794c031
+def pending_names(video: Video, config: ImportConfig, setting: str) -> dict[str, str]:
+    "The renamings in `setting` that the import of `video` did not have."
+    done = video.import_settings.get(setting, ())
+    return {old: new for old, new in getattr(config, setting).items() if not among(old, done)}
+
+
+def model_names(video: Video, config: ImportConfig) -> dict[str, str]:
+    "New names for the parts of `video`, if they bring it nearer to the skeleton of `config`."
+    if not config.skeleton or {*config.skeleton} <= {*video.bodyparts}:
+        return {}
+    pending = pending_names(video, config, "rename_parts")
+    pending |= {standard: pending[old] for old, standard in standard_parts(pending).items()}
+    with contextlib.suppress(DataError):  # two parts would get one name
+        how = ImportConfig(skeleton=config.skeleton, rename_parts=pending)
+        names = part_names(video.bodyparts, how, video.tracking_path)
+        if len({*names.values()} & {*config.skeleton}) > len({*names} & {*config.skeleton}):
+            return names
+    return {}

@@ -69,6 +69,15 @@ def _source(study: Study) -> Iterator[str]:
         yield "The bouts were edited after prediction. [Say here how, and by whom.]"
 
 
+def _unlike(study: Study) -> Iterator[str]:
+    if flagged := [one.unlike for one in study.joined.searched.values() if one.unlike]:
+        measures = sorted({one.measure for own in flagged for one in own})
+        yield (
+            f"The tracks of {counted(len(flagged), 'video')} lay outside the range of the model's "
+            f"training videos (in {listed(measures)}), and were analysed with the rest."
+        )
+
+
 def _accuracy(study: Study) -> Iterator[str]:
     if (scores := study.scores) is None or math.isnan(scores.mean_f1):
         return
@@ -125,7 +134,8 @@ def methods_text(
     effects: pd.DataFrame | None = None,
 ) -> str:
     "A paragraph on the data, model, accuracy and measures, and on the `effects` of `column`."
-    sentences = [*_data(study), *_source(study), *_accuracy(study), *_measures(study, bin_seconds)]
+    sentences = [*_data(study), *_source(study), *_unlike(study), *_accuracy(study)]
+    sentences += _measures(study, bin_seconds)
     if column is not None and effects is not None and len(effects):
         sentences += _statistics(column, effects)
     return " ".join([*sentences, f"Tables were made with mouse_feats {release()}."])

@@ -50,6 +50,7 @@ from .page import REPORT_VERSION, Section, render_page
 from .run_record import RunLike
 from .sections import cautions, headline, sections
 from .study import Study, bouts_model, load_study
+from .unlike import lopsided, unlike_table
 
 # %% ../../nbs/08_review/12_report.ipynb #18a52444
 def _round_bin(study: Study) -> float:
@@ -72,6 +73,8 @@ def _tables(
         tables["video_scores"] = video_score_table(study)
     if len(wrong := disagreement_table(study)) or study.scores is not None:
         tables["disagreements"] = wrong
+    if len(unlike := unlike_table(study)):
+        tables["unlike"] = unlike
     return tables | {"uncertain": uncertain_table(study)}
 
 # %% ../../nbs/08_review/12_report.ipynb #3503d1ba
@@ -237,7 +240,7 @@ def report(
         tables = _tables(study, compare, reference, bin_seconds)
         methods = methods_text(study, bin_seconds, compare, tables.get("groups"))
         linked, notes = _clips(study, cut, page, tables.get("disagreements"))
-        for note in notes:
+        for note in [*lopsided(study, tables["animals"]), *notes]:
             warnings.warn(note, DataWarning, stacklevel=2)
         parts = sections(study, tables, linked, compare, bin_seconds)
         html = render_page(

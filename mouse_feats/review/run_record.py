@@ -21,6 +21,7 @@ from ..core.config import Config
 from ..core.errors import DataError
 from ..core.files import PathLike, damaged_run, read_run_json, release
 from ..data.identity import Identity
+from ..data.likeness import Usual
 from ..data.provenance import Provenance, Searched
 from ..scoring.scores import Scores
 
@@ -81,6 +82,7 @@ class TrainingRecord(Config):
     proportions: list[float] = Field(default=[], description="The usual length between two parts")
     skeletons: list[list[str]] = Field(default=[], description="The sets of parts trained on")
     import_settings: dict[str, Any] = Field(default={}, description="How pose files were read")
+    usual_tracks: list[Usual] = Field(default=[], description="Ranges, by lab and skeleton")
     casts: list[list[str]] = Field(default=[], description="Names of roles, in their order")
     trained_videos: list[int] = []
     held_out_videos: list[int] = []

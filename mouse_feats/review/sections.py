@@ -25,6 +25,7 @@ from mouse_feats.review.plots import (
     plot_time_course,
 )
 from .study import Study
+from .unlike import unlike_cautions, unlike_section
 
 # %% ../../nbs/08_review/11_sections.ipynb #fe8ea3b4
 _Tables = Mapping[str, pd.DataFrame]
@@ -52,6 +53,7 @@ def cautions(study: Study, tables: _Tables) -> Iterator[str]:
     if trained := [k for k, flag in study.flags("trained_on").items() if flag]:
         yield f"The model was trained on videos {listed(sorted(trained))}, and does better there."
     yield from study.doubts
+    yield from unlike_cautions(study, tables["animals"])
     yield from unwatched(study)
     if study.joined.edited:
         yield "The bouts were edited after prediction, so they are not the model's alone."
@@ -236,5 +238,7 @@ def sections(
             Table("videos", "Videos", tables["videos"], videos),
         ],
     )
+    if "unlike" in tables:
+        yield unlike_section(tables["unlike"])
     yield _accuracy(study, tables)
     yield _label_next(study, tables["uncertain"])
