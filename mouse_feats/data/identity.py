@@ -7,6 +7,7 @@ __all__ = ['Identity', 'identify', 'counterparts', 'same_recording', 'first_copi
 
 # %% ../../nbs/04_data/06_identity.ipynb #cb4f8f3a
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -80,7 +81,11 @@ def same_recording(first: Identity, second: Identity) -> bool:
 def first_copies(identities: Sequence[Identity]) -> list[int]:
     "For each of `identities`, the place of the first that is of the same recording."
     first: list[int] = []
+    having: defaultdict[object, list[int]] = defaultdict(list)  # the earlier ones with each mark
     for k, own in enumerate(identities):
-        earlier = (first[j] for j in range(k) if same_recording(identities[j], own))
-        first.append(next(earlier, k))
+        marks = _marks(" ".join(own.values()))
+        alike = sorted({j for mark in marks for j in having[mark]})
+        first.append(next((first[j] for j in alike if same_recording(identities[j], own)), k))
+        for mark in marks:
+            having[mark].append(k)
     return first
