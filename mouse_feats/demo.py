@@ -72,7 +72,7 @@ def run_demo(
         "model": {"width": 48, "depth": 3, "members": 1},
         "features_config": windows,
     }
-    config = TrainConfig.resolve(quick, steps=steps, smooth_seconds=0.1)
+    config = TrainConfig.resolve(quick, steps=steps)
     device = pick_device(device)
     with sole_writer(out) as folder:
         _claim_folder(folder)

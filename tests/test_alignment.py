@@ -8,10 +8,10 @@ import torch
 from numpy.testing import assert_array_equal
 
 import mouse_feats as mf
-from mouse_feats.behavior.inference import behavior_evidence
+from mouse_feats.behavior.inference import raw_outputs
 from mouse_feats.data.bouts import Behavior
 from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.lookup.features import PairWindows
+from mouse_feats.lookup.bodies import PairWindows
 from mouse_feats.seeker.layers import Trail
 from mouse_feats.seeker.loaders import SeekerData
 from mouse_feats.seeker.network import Crowd
@@ -37,10 +37,8 @@ def test_each_prediction_is_of_its_own_moment(tmp_path, fps, seconds):
     features = {"bodyparts": ["nose", "tail_base"]}
     config = mf.TrainConfig(actions=["chase"], smooth_seconds=0, features_config=features)
     lookup = mf.FeaturesLookup(videos, config.features_config, config.aug, "cpu")
-    found = behavior_evidence(
-        [Clock()], config, PairWindows(lookup, videos), videos[0], [chase], ()
-    )
-    said = found[chase][0]
+    found = raw_outputs([Clock()], config, PairWindows(lookup, videos), videos[0], [chase], ())
+    said = found[chase]
     phase = np.arange(len(said)) * fps % 1500 / 15
     assert_array_equal(said > (said.min() + said.max()) / 2, (phase >= 40) & (phase < 70))
 

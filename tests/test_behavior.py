@@ -21,7 +21,9 @@ from mouse_feats.behavior.pipeline import BehaviorPipeline, LabelledWindows
 from mouse_feats.data.bouts import UNKNOWN, Behavior
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video
-from mouse_feats.lookup.features import PairWindows, pair_features
+from mouse_feats.lookup.bodies import PairWindows
+from mouse_feats.lookup.features import pair_features
+from mouse_feats.lookup.layout import FeatureSet, Layout
 from mouse_feats.scoring.kaggle import score_kaggle
 from mouse_feats.training import StepState
 
@@ -167,9 +169,12 @@ def test_features_do_not_depend_on_the_camera(tmp_path, camera, parts):
     moved = relabel(replace(still, tracks=replace(still.tracks, xy=xy)), video_id=2)
     config = mf.TrainConfig(features_config={"bodyparts": [*parts, "never_seen"]})
     windows = windows_of(mf.write_dataset(tmp_path, [still, moved]), config)
+    names = config.features_config.bodyparts
+    parents = dict(zip(parts, np.roll(parts, 1).tolist(), strict=True))
+    chosen = FeatureSet(names, 1, Layout(names, names, parents))
     for pair in ([1, 2], [2, 2]):
         batch = windows(torch.tensor([[1, *pair], [2, *pair]]), torch.tensor([100, 100]))
-        values, known = pair_features(batch, 15, fade=3)
+        values, known = pair_features(batch, chosen, 15, fade=3)
         torch.testing.assert_close(*(values * known), atol=2e-3, rtol=0)
         assert (values * known).std() > 0.05
 

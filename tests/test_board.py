@@ -37,7 +37,7 @@ from mouse_feats.behavior.labels import read_labels
 from mouse_feats.behavior.validation import Validator
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.simulate import simulate_recording
-from mouse_feats.lookup.features import PairWindows
+from mouse_feats.lookup.bodies import PairWindows
 from mouse_feats.training.board import heatmap, log_settings, writer_log
 from mouse_feats.training.meters import AverageMeterDict
 

@@ -15,10 +15,11 @@ from mabe_rows import recording_like
 from test_behavior import CHASES, PARTS, SMALL, recording, relabel, windows_of
 
 import mouse_feats as mf
+from mouse_feats.behavior.bout_tuning import tune
 from mouse_feats.behavior.folds import cross_folds, group_videos
 from mouse_feats.behavior.inference import sweep
 from mouse_feats.behavior.labels import VideoLabels
-from mouse_feats.behavior.tuning import Tally, evidence, fit_tuning
+from mouse_feats.behavior.tuning import Tally, context, fit_tuning
 from mouse_feats.cli import main
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
 from mouse_feats.data.video import Video
@@ -89,11 +90,12 @@ def test_a_folds_labels_reach_neither_its_network_nor_the_tally_it_is_tuned_on(s
 def test_each_fold_is_tuned_on_the_others_alone(study, tmp_path, monkeypatch):
     fitted = []
 
-    def spy(tally, *rest):
-        fitted.append((tuning := fit_tuning(tally, *rest), tally.of("chase")["A"][1].sum()))
-        return tuning
+    def spy(*given):
+        tuning, tally = tune(*given)
+        fitted.append((tuning, tally.of("chase")["A"][1].sum()))
+        return tuning, tally
 
-    monkeypatch.setattr("mouse_feats.behavior.train.fit_tuning", spy)
+    monkeypatch.setattr("mouse_feats.behavior.train.tune", spy)
     run = mf.train(study, shutil.copytree(study / "run", tmp_path / "run"), resume=True, **FOLDS)
     videos = mf.load_dataset(study, "train")
     bouts = videos.bouts().eval("frames = stop_frame - start_frame")
@@ -197,10 +199,10 @@ def test_impossible_folds_are_refused_before_anything_is_written(
 
 
 @given(st.floats(0.3, 2), st.floats(-3, 1), st.floats(0, 1))
-def test_tuning_recovers_the_truth_and_nearly_the_best_f1(slope, offset, context):
+def test_tuning_recovers_the_truth_and_nearly_the_best_f1(slope, offset, weight):
     rng = np.random.default_rng(0)
     seen = np.stack([rng.normal(-2, 2, 60_000), rng.uniform(-2, 2, 60_000)]).astype("float32")
-    p = 1 / (1 + np.exp(-(slope * seen[0] + context * seen[1] + offset)))
+    p = 1 / (1 + np.exp(-(slope * seen[0] + weight * seen[1] + offset)))
     truth, tally = rng.random(len(p)) < p, Tally()
     tally.add("A", "a", seen, truth.astype("int8"))
     rule = fit_tuning(tally, ["a"], hz=1).pooled["a"]
@@ -216,7 +218,7 @@ def test_context_is_two_rolling_means(p, half):
     around = pd.Series(p)
     for _ in range(2):
         around = around.rolling(2 * half + 1, center=True, min_periods=1).mean()
-    found = evidence(np.float32(p), 2 * half)[1]
+    found = context(np.float32(p), 2 * half)
     np.testing.assert_allclose(found, np.log(10 * around + 0.1), atol=1e-5)
 
 

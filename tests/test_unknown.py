@@ -154,7 +154,7 @@ def test_chance_is_unlearnt_however_common_the_action_and_for_one_lab_alone(shar
     truth = rng.random(30_000) < share
     for lab, signal in {"sharp": 4, "blind": 0}.items():
         logits = rng.normal(signal * (truth - 1.0), 1)
-        tally.add(lab, "a", evidence(1 / (1 + np.exp(-logits)), 0), truth.astype("int8"))
+        tally.add(lab, "a", evidence(1 / (1 + np.exp(-logits)), 0 * logits), truth.astype("int8"))
     tuning = fit_tuning(tally, ["a"], hz=1)
     assert list(tuning.unlearnt("blind")) == ["a"]
     assert not tuning.labs["sharp"]["a"].unlearnt

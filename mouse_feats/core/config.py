@@ -44,7 +44,11 @@ def _with_changes(
     for name, field in kind.model_fields.items():
         value, change = settings.get(name), changes.get(name)
         unsaid = isinstance(old, pydantic.BaseModel) and name not in old.model_fields_set
-        if unsaid and value == field.get_default(call_default_factory=True):
+        if (
+            unsaid
+            and not isinstance(value, pydantic.BaseModel)
+            and value == field.get_default(call_default_factory=True)
+        ):
             settings.pop(name, None)  # so that it is still known to be a default
         if isinstance(change, Mapping) and isinstance(value, pydantic.BaseModel | Mapping):
             declared: Any = field.annotation
@@ -94,4 +98,4 @@ class Config(pydantic.BaseModel):
         if given is not None and not isinstance(given, Config | Mapping):
             given = cls.from_toml(given)
         # Not model_dump, so that nested configs remember which of their settings were given.
-        return cls(**copy.deepcopy(_with_changes(cls, dict(given or {}), changes)))
+        return cls(**copy.deepcopy(_with_changes(cls, given or {}, changes)))

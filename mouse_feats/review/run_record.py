@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from pydantic import Field
+from scipy.special import expit
 
 from ..core.config import Config
 from ..core.errors import DataError
@@ -33,12 +34,15 @@ class Rule(Config):
     context: float = 0.0
     offset: float = 0.0
     threshold: float = Field(default=0.35, gt=0, lt=1)
+    blur_seconds: float = Field(default=0, ge=0, le=60, description="Unless smooth_seconds is set")
+    min_seconds: float = Field(default=0, ge=0)
+    merge_seconds: float = Field(default=0, ge=0)
     unlearnt: str = Field(default="", description="Why the action gets no bouts, if it gets none")
 
     def probabilities(self, evidence: NDArray[np.float32]) -> NDArray[np.float32]:
         "The chance that each sample is true, from its logit and context [2, samples]."
         logits = self.slope * evidence[0] + self.context * evidence[1] + self.offset
-        return np.asarray(1 / (1 + np.exp(-logits.clip(-30, 30))), np.float32)
+        return np.asarray(expit(logits), np.float32)
 
 # %% ../../nbs/08_review/03_run_record.ipynb #1fe31342
 class Tuning(Config):
@@ -62,6 +66,9 @@ class Fold(Config):
 
     videos: list[int]
     tuning: Tuning
+    overlapping: list[tuple[str, str, bool]] | None = Field(
+        default=None, description="Or the run's"
+    )
     checksums: list[str] = Field(default=[], description="Of those videos, in version 1")
 
 # %% ../../nbs/08_review/03_run_record.ipynb #9585283e
@@ -100,6 +107,11 @@ class TrainingRecord(Config):
     def rules(self, lab: str, fold: int = 0) -> dict[str, Rule]:
         "Each action's rule for a video of `lab` that lies in `fold`, from 1, or else in none."
         return (self.folds[fold - 1].tuning if fold else self.tuning).rules(lab)
+
+    def overlaps(self, fold: int = 0) -> list[tuple[str, str, bool]]:
+        "The actions that may overlap in a video of `fold`."
+        own = self.folds[fold - 1].overlapping if fold else None
+        return self.overlapping if own is None else own
 
     @property
     def scores(self) -> Scores | None:
@@ -225,6 +237,8 @@ def _training(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str]:
         f"{settings['steps']} steps of {settings['batch_size']} windows (seed {settings['seed']}) "
         f"on {videos} labelled video{'s' * (videos != 1)}.",
     ]
+    if any(settings.get("damage", {}).values()):
+        said.append("Training windows were augmented with simulated tracking errors.")
     if count := learnt.own_features:
         said.append(f"It also had {count} custom feature{'s' * (count != 1)} [describe here].")
     if columns := settings["model"]["columns"]:
@@ -232,11 +246,29 @@ def _training(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str]:
     return said
 
 # %% ../../nbs/08_review/03_run_record.ipynb #394b9f47
+def _bout_rules(learnt: TrainingRecord) -> list[str]:
+    rules = {a: rule for a, rule in learnt.tuning.pooled.items() if not rule.unlearnt}
+    if not any(
+        rule.blur_seconds or rule.min_seconds or rule.merge_seconds for rule in rules.values()
+    ):
+        return []
+    each = "; ".join(
+        f"{action} {rule.blur_seconds:g}, {rule.merge_seconds:g} and {rule.min_seconds:g} s"
+        for action, rule in rules.items()
+    )
+    return [
+        "So that bout counts matched the labels there, each action had its own Gaussian smoothing, "
+        f"longest bridged gap and shortest bout ({each})."
+    ]
+
+
 def _evaluation(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str]:
     seconds = settings["context_seconds"]
     context = f", taking into account the {seconds:g} s on either side" * bool(seconds)
     tuned = f"Probabilities were calibrated{context}, and thresholds were set to maximise frame F1"
-    apart = ["No animal with an id was both trained on and held out."] * (not learnt.known_animals)
+    apart = _bout_rules(learnt) + ["No animal with an id was both trained on and held out."] * (
+        not learnt.known_animals
+    )
     if not (scores := learnt.scores):
         held = len(learnt.held_out_videos)
         where = f"{held} further video{'s' * (held != 1)}"

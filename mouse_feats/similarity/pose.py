@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from ..behavior.config import TrainConfig
+from ..behavior.config import PLAIN, TrainConfig, without_plain
 from ..behavior.network import pool
-from ..behavior.preparation import check_skeleton, completed, load_windows
+from ..behavior.preparation import check_skeleton, completed, laid_out, load_windows
 from ..behavior.run import Run
 from ..behavior.transfer import WarmStart
 from ..core.files import PathLike
@@ -29,7 +29,7 @@ from ..data.dataset import Dataset
 from ..data.drawing import AGENT_COLOR, TARGET_COLOR, draw_skeleton, skeleton_edges
 from ..data.tracks import Tracks
 from ..data.video import Video
-from ..lookup.features import PairWindows
+from ..lookup.bodies import PairWindows
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.vocabularies import Vocabularies
 from .model import SimilarityConfig
@@ -103,7 +103,7 @@ class PoseEncoder(Encoder):
 
     def __init__(self, config: SimilarityConfig, facts: dict[str, Any]) -> None:
         super().__init__(config, facts)
-        self.settings = TrainConfig(**facts["network"])
+        self.settings = TrainConfig.stored(facts["network"])
         self.network = self.settings.new_network(Vocabularies({}))
         (head,) = self.network.heads()
         head.requires_grad_(False)
@@ -160,7 +160,9 @@ def augment_pose(view: Tensor, mirror: bool) -> Tensor:
 def _network_settings(config: SimilarityConfig, start: WarmStart | None) -> TrainConfig:
     settings = TrainConfig.resolve({"model": {"members": 1, "columns": []}})
     settings = (
-        start.settings(settings) if start else TrainConfig.resolve(settings, model={"depth": 2})
+        start.settings(settings)
+        if start
+        else TrainConfig.resolve(settings, model={"depth": 2} | PLAIN["model"])
     )
     seconds = (settings.features_config.frames_in_window - 1) / config.hz
     window = {"bodyparts": config.bodyparts, "window_len_seconds": seconds}
@@ -226,9 +228,13 @@ class PoseSource(Source):
         shown = [bodies.parts(features.bodyparts) for bodies in windows.bodies.values()]
         fullest = some[int(np.argmax([len(parts) for parts in shown]))]
         tracks: Tracks = fullest.tracks(features.bodyparts)
+        proportions = windows.learn_proportions(video.video_id for video in some)
+        pairs = [(k, a, b) for k, own in windows.bodies.items() for a in own.mice for b in own.mice]
+        settings = laid_out(settings, windows, proportions, pairs)
+        network = settings.model_dump(mode="json", include={"model", "features_config"})
         return {
-            "network": settings.model_dump(mode="json", include={"model", "features_config"}),
-            "proportions": windows.learn_proportions(video.video_id for video in some),
+            "network": without_plain(network),
+            "proportions": proportions,
             "skeletons": [list(own) for own in sorted({tuple(parts) for parts in shown if parts})],
             "edges": [[int(a), int(b)] for a, b in skeleton_edges(tracks)],
             "init": self.start and self.start.checksum,
@@ -236,7 +242,7 @@ class PoseSource(Source):
 
     def streams(self, number: int, encoder: Encoder, training: bool = False) -> Iterator[Stream]:
         videos, hz = self.videos[number : number + 1], encoder.config.hz
-        (video,), settings = videos, TrainConfig(**encoder.facts["network"])
+        (video,), settings = videos, TrainConfig.stored(encoder.facts["network"])
         features = settings.features_config
         lookup = FeaturesLookup(videos, features, None, "cpu", progress=False)
         windows = PairWindows(lookup, videos)

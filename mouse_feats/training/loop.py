@@ -50,6 +50,10 @@ class LoopConfig(StepConfig):
     inspect_every: int = Field(default=200, ge=1, description="Steps between histograms and images")
     save_every: int = Field(default=200, ge=1, description="Steps between checkpoints")
 
+    def identity(self) -> dict[str, Any]:
+        "The settings that a checkpoint must have, to be resumed."
+        return {k: v for k, v in self.model_dump(mode="json").items() if not k.endswith("_every")}
+
 # %% ../../nbs/03_training/08_loop.ipynb #daf4de99
 def _release_readers() -> None:
     """Close this process's own sending end of every loader's pipe.
@@ -320,7 +324,6 @@ def fit(
     trainer = Trainer(pipeline, BatchStream(batches, device), config, device)
     request = StopRequest(enabled=out is not None)
     record = _Record(trainer, request, config.log_every)
-    settings = {k: v for k, v in config.model_dump(mode="json").items() if not k.endswith("_every")}
     try:
         data = json.loads(json.dumps(dict(identity or {})))
     except (TypeError, ValueError) as error:
@@ -330,7 +333,7 @@ def fit(
         "scaler": trainer.scaler,
         "random_state": True,
         "per_rank": {"place in the data": trainer.stream, "figures": record},
-        "identity": {"config": settings, "data": data},
+        "identity": {"config": config.identity(), "data": data},
     }
     if out is not None and on_rank_zero(lambda: _prepare_folder(Path(out), resume)):
         trainer.step = load_model(out, pipeline, trainer.optimizer, **carried)
