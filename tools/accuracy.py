@@ -1,17 +1,18 @@
-"""Measure the manual's out-of-fold accuracy figures, on the training split of a dataset.
+"""Measure the figures of the accuracy guide.
 
-    python tools/accuracy.py DATASET OUT [VARIANT...]
+    python tools/accuracy.py OUT DATASET... [--variants a,b] [--seeds N] [--test]
 
-Each variant is trained on the same three folds with two seeds, one thread a run. Finished runs are
-kept in OUT, so the script can be stopped and started again. The test split is never opened.
+Each variant is trained on the same three folds of each training split, one thread a run. Finished
+runs are kept in OUT, so the script can be stopped and started again. Only --test opens test splits.
 """
 
 import argparse
 import multiprocessing
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,135 +21,178 @@ import pandas as pd
 import torch
 
 import mouse_feats as mf
-from mouse_feats.bench import boosted_trees
+from mouse_feats.behavior.config import PLAIN
+from mouse_feats.bench import boosted_trees, boosted_trees_any
+from mouse_feats.data.tracks import without_unsure
 
-SEEDS = (0, 1)
-ONE = {"members": 1}
+WINDOW = {"window_len_seconds": 17.0, "frames_in_window": 256}
+FIXED = {"steps": 500, "batch_size": 16, "weight_decay": 0.3, "features_config": WINDOW}
 SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},
-    "one": {"model": ONE},  # all below have one member too, at a third of the cost
-    "no_context": {"model": ONE, "context_seconds": 0},
-    "adamw": {"model": ONE, "optimizer": "adamw", "lr": 3e-3, "weight_decay": 0.05},
-    "no_fade": {"model": ONE | {"fade": 0}},
-    "pretrained": {"model": ONE},
-    "shuffled": {"model": ONE},
+    "no_gates": {"model": {"gates": 0}},
+    "all_pairs": {"model": {"anchors": 0}},
+    "no_damage": {"damage": PLAIN["damage"]},
+    "fixed": FIXED,
+    "context": {"context_seconds": 50},
+    "released": PLAIN | FIXED | {"smooth_seconds": 0.2, "context_seconds": 50},
 }
-FEW = ["4", "4_pretrained", "12", "12_pretrained"]
+SAME_WEIGHTS = ["context"]  # as the defaults', tuned again
+QUIET: dict[str, Any] = {"progress": False}
 
 
-def shuffled(videos: mf.Dataset, out: Path, seed: int) -> mf.Dataset:
-    """The same tracks, each with the labels of another video, from its first scored frame."""
-    order, made = np.random.default_rng(seed).permutation(len(videos)).tolist(), []
-    for own, other in zip(order, order[1:] + order[:1], strict=True):
-        video, bouts = videos[own], videos[other].bouts()
-        assert bouts is not None
-        edges, shift = (
-            ["start_frame", "stop_frame"],
-            video.scored[0][0] - videos[other].scored[0][0],
-        )
-        bouts[edges] = (bouts[edges] + shift).clip(0, video.n_frames)
-        made.append(mf.Recording(video.row, video.tracks(), bouts.assign(video_id=video.video_id)))
-    return mf.write_dataset(out, made, overwrite=True)
+def jitter(tracks: mf.Tracks) -> mf.Tracks:
+    noise = np.random.default_rng(0).normal(0, 2, tracks.xy.shape).astype(np.float32)
+    return replace(tracks, xy=tracks.xy + noise)
 
 
-def trees(dataset: Path, folds: Sequence[Sequence[int]]) -> pd.DataFrame:
+def unsure(tracks: mf.Tracks) -> mf.Tracks:
+    return replace(tracks, xy=without_unsure(tracks.xy, tracks.confidence, 0.6))
+
+
+def changed(videos: mf.Dataset, change: Callable[[mf.Tracks], mf.Tracks]) -> mf.Dataset:
+    return videos.changed(lambda video: replace(video, in_memory=change(video.tracks())))
+
+
+def trees(dataset: Path, split: str, folds: Sequence[Sequence[int]]) -> pd.DataFrame:
     """Counts of frames for the baseline, which is fitted and tuned as usual outside each fold."""
-    ids = [video.video_id for video in mf.load_dataset(dataset, "train")]
-    videos, rows = dict(zip(ids, boosted_trees.load(dataset, "train"), strict=True)), []
+    baseline: Any = boosted_trees if mf.load_dataset(dataset)[0].undirected else boosted_trees_any
+    parts: list[str] = []
+
+    def read(name: str) -> list[Any]:
+        if baseline is boosted_trees_any:
+            return [(one[4], one) for one in baseline.pairs(dataset, name, parts)]
+        ids = mf.load_dataset(dataset, name).table["video_id"]
+        return [*zip(ids, baseline.load(dataset, name), strict=True)]
+
+    known, rows = read("train"), []
+    asked = known if split == "train" else read(split)
     for fold in folds:
-        models, cuts = boosted_trees.fit([videos[k] for k in ids if k not in fold])
-        for k in fold:
-            truth, p = boosted_trees.probabilities(models, [videos[k]])
-            counts = (
-                x.sum(0) for x in (truth & (p > cuts), ~truth & (p > cuts), truth & (p <= cuts))
-            )
-            rows += [(k, *row) for row in zip(videos[k][3], *counts, strict=True)]
+        models, cuts = baseline.fit([one for k, one in known if split != "train" or k not in fold])
+        for k, one in (own for own in asked if own[0] in fold):
+            truth, p = baseline.probabilities(models, [one])
+            counts = truth & (p > cuts), ~truth & (p > cuts), truth & (p <= cuts)
+            rows += [(k, *row) for row in zip(one[3], *(x.sum(0) for x in counts), strict=True)]
     return pd.DataFrame(rows, columns=["video_id", "action", "tp", "fp", "fn"])
 
 
-def measure(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
+def trained(dataset: Path, folder: Path, settings: dict[str, Any], **more: Any) -> Any:
+    if (folder / "run.json").exists():
+        return mf.load_run(folder)
+    cage = "cage" * ("cage" in mf.load_dataset(dataset).table)
+    return mf.train(dataset, folder, settings, group_by=cage, resume=True, **more, **QUIET)
+
+
+def out_of_fold(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
     """Counts of frames and bouts for every video, from a model that never saw its labels."""
-    folder = out / f"{name}-{seed}"
-    if (kept := folder / "counts.csv").exists():
-        return pd.read_csv(kept)
-    if name == "trees":  # which have one seed
-        if seed != SEEDS[0]:
-            return pd.DataFrame()
-        measure(dataset, out, "one", seed)
-        folds = [fold.videos for fold in mf.load_run(out / f"one-{seed}").learnt.folds]
-        folder.mkdir(exist_ok=True)
-        trees(dataset, folds).to_csv(kept, index=False)
-        return pd.read_csv(kept)
-    videos = mf.load_dataset(dataset, "train")
-    how: dict[str, Any] = {"seed": seed, "resume": True, "progress": False}
-    if name.endswith("pretrained"):
-        if not (out / f"pretraining-{seed}/run.json").exists():
-            mf.pretrain(videos, out / f"pretraining-{seed}", model=ONE, **how)
-        how["init"] = out / f"pretraining-{seed}"
-    if name == "no_context" and not folder.exists():  # the same weights, tuned again
-        measure(dataset, out, "one", seed)
-        shutil.copytree(out / f"one-{seed}", folder, ignore=shutil.ignore_patterns("counts.csv"))
-    if name == "shuffled":
-        videos = shuffled(videos, folder / "data", seed)
-    if name in SETTINGS:
-        scores = mf.train(videos, folder, SETTINGS[name], folds=3, **how).scores
-        assert scores is not None
-        counts = scores.counts
-    else:  # plain training on a few videos from outside each fold
-        measure(dataset, out, "one", seed)
-        rng, found = np.random.default_rng(seed), []
-        for k, fold in enumerate(mf.load_run(out / f"one-{seed}").learnt.folds):
-            rest = rng.permutation([v.video_id for v in videos if v.video_id not in fold.videos])
-            few = videos.subset(rest[: int(name.split("_")[0])].tolist())
-            run = mf.train(few, folder / str(k), model=ONE, **how)
-            held = videos.subset(fold.videos)
-            found.append(mf.score(held, mf.predict(run, held, progress=False)).counts)
-        counts = pd.concat(found, ignore_index=True)
-    counts.to_csv(kept, index=False)
-    return counts
+    folder, first = out / f"{name}-{seed}", out / f"defaults-{seed}"
+    if name == "trees":
+        folds = trained(dataset, first, {}, folds=3, seed=seed).learnt.folds
+        return trees(dataset, "train", [fold.videos for fold in folds])
+    if name in SAME_WEIGHTS and not folder.exists():
+        shutil.copytree(first, folder, ignore=shutil.ignore_patterns("run.json"))
+    run = trained(dataset, folder, SETTINGS[name], folds=3, seed=seed)
+    return pd.DataFrame(run.learnt.counts)
 
 
-def measure_all(dataset: Path, out: Path, names: Sequence[str], seed: int) -> None:
+def on_test(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
+    """Counts for the test split: as it is, or with its tracks changed."""
+    videos = mf.load_dataset(dataset, "test")
+    if name == "test_trees":
+        return trees(dataset, "test", [[video.video_id for video in videos]])
+    folds = 5 if name == "test_folds" else 1
+    run = trained(dataset, out / f"folds_{folds}-{seed}", {}, folds=folds, seed=seed)
+    if change := {"test_jitter": jitter, "test_unsure": unsure}.get(name):
+        videos = changed(videos, change)
+    return mf.score(videos, mf.predict(run, videos, **QUIET)).counts
+
+
+def measure(dataset: Path, out: Path, names: Sequence[str], seed: int) -> list[pd.DataFrame]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mf.DataWarning)
+    (out := out / dataset.name).mkdir(parents=True, exist_ok=True)
     for name in names:
-        if len(counts := measure(dataset, out, name, seed)):
-            print(f"{name}, seed {seed}: {mean_f1([counts]):.3f}", flush=True)
+        if not (kept := out / f"{name}-{seed}.csv").exists():
+            counts = (on_test if name.startswith("test") else out_of_fold)(dataset, out, name, seed)
+            counts.to_csv(kept, index=False)
+            print(f"{dataset.name}, {name}, seed {seed}: {mean_f1([counts])[0]:.3f}", flush=True)
+    return [pd.read_csv(out / f"{name}-{seed}.csv") for name in names]
 
 
-def mean_f1(runs: Sequence[pd.DataFrame], weights: Any = 1) -> Any:
-    """The mean over runs and actions, with the videos counted `weights` [..., videos] times."""
+def mean_f1(runs: Sequence[pd.DataFrame], seed: int = 0) -> Any:
+    """The mean over runs and actions, and then the same for 2,000 resamples of the videos."""
     each = []
-    for counts in filter(len, runs):
+    for counts in runs:
         table = counts.pivot_table(["tp", "fp", "fn"], "video_id", "action", "sum", fill_value=0)
+        drawn = np.random.default_rng(seed).multinomial(n := len(table), [1 / n] * n, 2000)
         tp, fp, fn = (
-            np.ones(len(table)) * weights @ table[c].to_numpy() for c in ("tp", "fp", "fn")
+            np.vstack([np.ones(n), drawn]) @ table[c].to_numpy() for c in ("tp", "fp", "fn")
         )
         each.append((2 * tp / np.maximum(2 * tp + fp + fn, 1)).mean(-1))
     return np.mean(each, 0)
 
 
+def interval(drawn: Any, sign: str = "") -> str:
+    low, high = np.quantile(drawn[1:], [0.025, 0.975])
+    return f"{drawn[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+
+
+def totals(runs: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """By action: frame and bout F1, the errors of counts, and the bias in quiet and busy videos."""
+    counts, rows = pd.concat(runs), {}
+    for action, own in counts.groupby("action"):
+        busy = own["true_seconds"] > own["true_seconds"].median()
+        total, halves = own.sum(numeric_only=True), own.groupby(busy).sum(numeric_only=True)
+        bias = (halves["predicted_seconds"] / halves["true_seconds"]).reindex([False, True])
+        errors = (own["predicted_bouts"] - own["true_bouts"]).abs()
+        rows[action] = {
+            "f1": 2 * total["tp"] / (2 * total["tp"] + total["fp"] + total["fn"]),
+            "bout_f1": 2 * total["matched_50"] / (total["true_bouts"] + total["predicted_bouts"]),
+            "count_bias": total["predicted_bouts"] / total["true_bouts"] - 1,
+            "count_error": errors.sum() / total["true_bouts"],
+            "time_quiet": bias[False],
+            "time_busy": bias[True],
+        }
+    return pd.DataFrame(rows).T.round(2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("dataset", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("variants", nargs="*", default=[*SETTINGS, *FEW, "trees"])
+    parser.add_argument("datasets", type=Path, nargs="+")
+    parser.add_argument("--variants", default=",".join([*SETTINGS, "trees"]))
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--test", action="store_true")
     args = parser.parse_args()
-    with ProcessPoolExecutor(len(SEEDS), multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(measure_all, args.dataset, args.out, args.variants, s) for s in SEEDS]
-        for job in jobs:
-            job.result()
+    names = [*dict.fromkeys(["defaults", *args.variants.split(",")])]
+    tests = ["test", "test_jitter", "test_unsure", "test_trees", "test_folds"] * args.test
+    found: dict[Path, dict[str, list[pd.DataFrame]]] = {dataset: {} for dataset in args.datasets}
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        jobs = []
+        for dataset in args.datasets:
+            for seed in range(args.seeds):  # the trees and the test split get one
+                own = [name for name in names + tests if not seed or name in SETTINGS]
+                jobs.append((dataset, own, pool.submit(measure, dataset, args.out, own, seed)))
+        for dataset, own, job in jobs:
+            for name, counts in zip(own, job.result(), strict=True):
+                found[dataset].setdefault(name, []).append(counts)
 
-    runs = {n: [measure(args.dataset, args.out, n, seed) for seed in SEEDS] for n in args.variants}
-    count = runs[args.variants[0]][0]["video_id"].nunique()
-    resamples = np.random.default_rng(0).multinomial(count, [1 / count] * count, 2000)
-    for name, own in runs.items():
-        low, high = np.quantile(drawn := mean_f1(own, resamples), [0.025, 0.975])
-        line = f"{name:14}{mean_f1(own):.3f} [{low:.3f}, {high:.3f}]"
-        if base := runs.get(name.removesuffix("_pretrained") if name in FEW else "one"):
-            low, high = np.quantile(drawn - mean_f1(base, resamples), [0.025, 0.975])
-            line += f"  difference {mean_f1(own) - mean_f1(base):+.3f} [{low:+.3f}, {high:+.3f}]"
-        print(line)
+    for name in names + tests:
+        drawn = [mean_f1(runs[name], k) for k, runs in enumerate(found.values())]
+        base = [
+            mean_f1(runs["test" if name in tests else "defaults"], k)
+            for k, runs in enumerate(found.values())
+        ]
+        for title, own, usual in zip(
+            [d.name for d in found] + ["mean"],
+            [*drawn, np.mean(drawn, 0)],
+            [*base, np.mean(base, 0)],
+            strict=True,
+        ):
+            print(f"{name:12} {title:10} {interval(own)}  difference {interval(own - usual, '+')}")
+    for dataset, runs in found.items():
+        for name in ("defaults", "context", "released"):
+            if name in runs:
+                print(f"\n{dataset.name}, {name}\n{totals(runs[name]).to_string()}")
 
 
 if __name__ == "__main__":

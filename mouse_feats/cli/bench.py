@@ -29,6 +29,14 @@ def _predict(args: Namespace) -> None:
     show(args, result, format_predict(result))
 
 
+def _train(args: Namespace) -> None:
+    "Time a training step with 5, 27 and 39 body parts, on simulated mice."
+    from mouse_feats.bench.train import bench_train, format_train
+
+    result = bench_train(args.device)
+    show(args, result, format_train(result))
+
+
 def _video(args: Namespace) -> None:
     "Time the video reader beside OpenCV and an FFmpeg pipe."
     from mouse_feats.bench.video import bench_video, format_video
@@ -57,6 +65,7 @@ def add_commands(commands: Commands) -> None:
     parts = add_family(commands, "bench", "Measure a part beside its baselines.")
     add = add_command(parts, "lookup", _lookup, "bench lookup", "device json").add_argument
     add("--scale", action="store_true", help="measure a 4 GB store instead, and its cache")
+    add_command(parts, "train", _train, "bench train", "device json")
     add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument
     add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
     add("--run", metavar="RUN", help="our model, if one is trained already")
