@@ -191,3 +191,11 @@ def test_real_videos_are_flagged_only_when_spoilt(shared):
     print(*(f"{key}: {flagged[key]} of {count}" for key, count in tried.items()), sep="\n")
     assert flagged["clean"] <= 0.1 * tried["clean"]
     assert all(flagged[how] >= 0.9 * tried[how] for how in ("half rate", "part gone"))
+
+
+def test_a_run_of_short_clips_still_judges_a_long_video(tracks):
+    clips = [moved(one, one.xy[k : k + 60]) for one in tracks[:2] for k in range(0, 7200, 60)]
+    usual, new = learn(clips), tracks[-1]
+    assert not named(new, usual)
+    noise = np.random.default_rng(0).normal(0, 10, new.xy.shape)
+    assert "jitter" in named(moved(new, new.xy + noise), usual)

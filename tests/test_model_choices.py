@@ -16,9 +16,9 @@ from scipy.spatial.distance import pdist
 import mouse_feats as mf
 from mouse_feats.behavior.bout_tuning import _outcome
 from mouse_feats.behavior.choices import choose_settings, time_scales
-from mouse_feats.behavior.config import DamageConfig
+from mouse_feats.behavior.config import DamageConfig, inherit_settings
 from mouse_feats.behavior.damage import damaged
-from mouse_feats.behavior.decoding import Cut, decode
+from mouse_feats.behavior.decoding import BoutRules, Cut, decode
 from mouse_feats.behavior.labels import VideoLabels
 from mouse_feats.bench.train import with_parts
 from mouse_feats.data.bouts import Behavior
@@ -26,6 +26,7 @@ from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.video import Video
 from mouse_feats.lookup.features import pair_features
 from mouse_feats.lookup.layout import FeatureSet, Layout
+from mouse_feats.review.run_record import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::mouse_feats.DataWarning")
 QUIET = {"progress": False}
@@ -52,7 +53,34 @@ def test_a_bout_that_is_cut_counts_as_at_least_so_long():
     labels = labelled([10, 5, 60, 5, 60], scored=((0, 24), (82, 115)))
     assert time_scales(labels, ["a"])["a"].median == pytest.approx(10 / 30)
     labels = labelled([10, 5, 60, 5, 60], scored=((0, 40), (82, 115)))
-    assert time_scales(labels, ["a"])["a"].median == pytest.approx(1)
+    # Now fewer than half are seen to end: one does, in 10 + 20 + 30 frames of bout.
+    assert time_scales(labels, ["a"])["a"].median == pytest.approx(np.log(2) * 60 / 30)
+
+
+@pytest.mark.parametrize("scored", [6, 15, 30])
+def test_stretches_far_shorter_than_the_bouts_do_not_shorten_them(scored):
+    lengths = np.random.default_rng(0).integers(60, 121, 2000)
+    clips = tuple((k, k + scored) for k in range(0, lengths.sum(), 100))
+    assert 1.5 < time_scales(labelled(lengths, scored=clips), ["a"])["a"].median < 4
+
+
+def test_one_odd_bout_does_not_set_the_rate():
+    labels = labelled([90] * 30)
+    labels[0].bouts[Behavior(1, 2, "b")] = [(10, 13)]
+    assert choose_settings(mf.TrainConfig(actions=["a", "b"]), labels).features_config.hz == 15
+
+
+def test_labels_choose_what_pretraining_left_at_its_default():
+    start = inherit_settings(mf.TrainConfig(actions=["a"]), mf.TrainConfig(), "pretrained")
+    assert choose_settings(start, labelled([4] * 9)).features_config.hz == pytest.approx(30)
+
+
+def test_only_a_learnt_minimum_spares_the_bouts_that_are_cut():
+    p = np.float32([1, 0, 1, 0, 1, np.nan, 1, 0, 1])
+    learnt = Cut.of(Rule(min_seconds=2))
+    own = BoutRules.of(["a"], min_seconds=2).cut("a", learnt)
+    found = [decode({Behavior(1, 2, "a"): p}, np.arange(10.0), {"a": c}) for c in (learnt, own)]
+    assert [[bout[1] for bout in bouts] for bouts in found] == [[0, 4, 6, 8], []]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +166,13 @@ def test_damage_is_seeded_and_one_animal_gets_it_in_both_roles():
     assert not torch.equal(first["agent_x"], other["agent_x"])
     torch.testing.assert_close(first["agent_x"], first["target_x"])
     torch.testing.assert_close(batch, random_batch(4, True))
+
+
+def test_a_misjudged_size_moves_no_point():
+    only = DamageConfig(**dict.fromkeys(DamageConfig.model_fields, 0) | {"size": 1})
+    spoilt = damaged(batch := random_batch(4), only, 15, 0)
+    assert torch.equal(spoilt["agent_x"], batch["agent_x"])
+    assert (spoilt["body_size"] != batch["body_size"]).all()
 
 
 def test_a_fold_does_not_learn_its_overlaps_from_its_own_labels(tmp_path):

@@ -144,6 +144,16 @@ def test_an_embedding_is_the_input_of_the_last_linear_layer(data, tmp_path):
     np.testing.assert_allclose(frames, table["frame"], atol=1e-2)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_network_is_saved_resumed_and_reloaded(data, tmp_path):
+    def make(n_features, n_actions):
+        return torch.jit.script(nn.Sequential(nn.Linear(n_features, 8), nn.Linear(8, n_actions)))
+
+    first, again = (mf.train(data, tmp_path, network=make, resume=True, **SMALL) for _ in "12")
+    for run in (again, mf.load_run(tmp_path, network=make)):
+        torch.testing.assert_close(run.networks[0].state_dict(), first.networks[0].state_dict())
+
+
 def test_a_run_starts_another_of_its_own_kind_only(data, folder, tmp_path):
     how = SMALL | {"steps": 1, "lr": 1e-9, "init": folder}
     run = mf.train(data, tmp_path / "a", network=GRU, features=place, **how)

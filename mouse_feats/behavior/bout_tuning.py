@@ -40,11 +40,12 @@ class HeldOut:
         raw: NDArray[np.float32],
         states: NDArray[np.int8],
         config: TrainConfig,
+        present: NDArray[np.bool_] | bool = True,
     ) -> None:
         "Keep one behaviour's outputs, with its ends held for as far as a blur may reach."
         hz = config.features_config.hz
         ends = math.ceil(2 * hz * max(config.smooth_seconds or 0, _LONGEST_BLUR))
-        around = context(raw, round(hz * config.context_seconds))
+        around = context(raw * present, round(hz * config.context_seconds))
         curve = np.pad(
             np.stack([raw, around, states], dtype=np.float32), [(0, 0), (ends, ends)], "edge"
         )

@@ -20,13 +20,14 @@ from ..core.config import Config
 from ..data.spans import common_spans, merge_spans, without
 
 # %% ../../nbs/09_behavior/03_choices.ipynb #ea89607f
-def _quantiles(lengths: Sequence[tuple[float, bool]], shares: Sequence[float]) -> list[float]:
-    "Of `lengths` that each may be cut short. Beyond what is known, the longest stands in."
+def _quantile(lengths: Sequence[tuple[float, bool]], share: float, beyond: float = 0) -> float:
+    "Of `lengths` that each may be cut short. Past what is known, the longest or else `beyond`."
+    if not lengths:
+        return beyond
     seconds, cut = np.array(lengths).T
     curve = ecdf(CensoredData.right_censored(seconds, cut > 0)).cdf
-    places = np.searchsorted(curve.probabilities, np.array(shares) - 1e-9)
-    found: list[float] = curve.quantiles[places.clip(max=len(curve.quantiles) - 1)].tolist()
-    return found
+    reached = curve.quantiles[curve.probabilities >= share - 1e-9]
+    return float(reached[0] if len(reached) else max(seconds.max(), beyond))
 
 
 class TimeScale(NamedTuple):
@@ -35,25 +36,24 @@ class TimeScale(NamedTuple):
     median: float
     short_bout: float = 0
     short_gap: float = 0
+    n_bouts: int = 0
 
 # %% ../../nbs/09_behavior/03_choices.ipynb #63a90a6e
 def _time_scale(labels: Sequence[VideoLabels], action: str) -> TimeScale:
-    "With no bout that is seen to begin, the median is taken to be a second."
     bouts: list[tuple[float, bool]] = []
     gaps: list[tuple[float, bool]] = []
+    seconds, ends = 0.0, 0
     for one in labels:
         starts, stops = ({*edges} for edges in zip(*one.scored, strict=True))
         for behavior, spans in one.bouts.items():
             if behavior.action == action and behavior == one.video.canonical(behavior):
-                seen = common_spans(merge_spans(spans), one.scored)
+                seen, fps = common_spans(merge_spans(spans), one.scored), one.video.fps
                 for found, own in ((bouts, seen), (gaps, without(one.scored, seen))):
-                    found += [
-                        ((b - a) / one.video.fps, b in stops) for a, b in own if a not in starts
-                    ]
-    if not bouts:
-        return TimeScale(1)
-    median, short = _quantiles(bouts, [0.5, 0.1])
-    return TimeScale(median, short, _quantiles(gaps, [0.1])[0] if gaps else 0)
+                    found += [((b - a) / fps, b in stops) for a, b in own if a not in starts]
+                seconds += sum(b - a for a, b in seen) / fps
+                ends += sum(b not in stops for _, b in seen)
+    median = _quantile(bouts, 0.5, math.log(2) * seconds / ends if ends else 1)
+    return TimeScale(median, _quantile(bouts, 0.1), _quantile(gaps, 0.1), len(bouts))
 
 
 def time_scales(labels: Sequence[VideoLabels], actions: Sequence[str]) -> dict[str, TimeScale]:
@@ -62,14 +62,12 @@ def time_scales(labels: Sequence[VideoLabels], actions: Sequence[str]) -> dict[s
 
 # %% ../../nbs/09_behavior/03_choices.ipynb #cfd48b2b
 def _rate(labels: Sequence[VideoLabels], actions: Sequence[str]) -> float:
-    briefest = min(scale.median for scale in time_scales(labels, actions).values())
+    scales = time_scales(labels, actions).values()
+    briefest = min(own.median for own in [own for own in scales if own.n_bouts >= 10] or scales)
     filmed = statistics.median_low(one.video.fps for one in labels)
     return min(max(min(5 * math.ceil(7.4 / briefest / 5), round(filmed)), 15), 30)
 
 # %% ../../nbs/09_behavior/03_choices.ipynb #2b94a4d9
-_SAMPLES = 128  # in a window: twice what the default network sees to each side
-
-
 def choose_settings(config: TrainConfig, labels: Sequence[VideoLabels]) -> TrainConfig:
     "A copy of `config` in which the settings that were not set suit `labels`."
     seconds = sum((b - a) / one.video.fps for one in labels for a, b in one.scored)
@@ -81,9 +79,10 @@ def choose_settings(config: TrainConfig, labels: Sequence[VideoLabels]) -> Train
     }
     model = {"gates": round(8 / hours, 2), "members": -(-config.model.members // config.folds)}
     chosen = _unset(config, chosen) | {"model": _unset(config.model, model)}
-    window = {"frames_in_window": _SAMPLES, "window_len_seconds": 0.0}
+    samples = 4 * 2 ** max(config.model.depth, 5)  # twice what the network sees to each side
+    window = {"frames_in_window": samples, "window_len_seconds": 0.0}
     if _unset(config.features_config, window) == window:
-        window["window_len_seconds"] = (_SAMPLES - 1) / _rate(labels, config.actions)
+        window["window_len_seconds"] = (samples - 1) / _rate(labels, config.actions)
         chosen["features_config"] = window
     return TrainConfig.resolve(config, **chosen)
 

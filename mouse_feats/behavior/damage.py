@@ -41,10 +41,6 @@ class _Faults:
         stray = self.uniform(*missing.shape) < 0.02 * self.uniform(len(missing), 1, 1)
         return xy + stray * self.normal(*xy.shape), missing
 
-    def size(self, xy: Tensor, missing: Tensor) -> tuple[Tensor, Tensor]:
-        "The body is misjudged by up to a tenth."
-        return xy * (0.9 + 0.2 * self.uniform(len(missing), 1, 1)), missing
-
     def drift(self, size: int, rows: int, samples: int, seconds: float) -> Tensor:
         "Noise [size, rows, samples] that changes over about `seconds`."
         knots = self.normal(size, rows, max(round(samples / self.hz / seconds), 2))
@@ -86,22 +82,25 @@ def damaged(batch: Mapping[str, Any], shares: DamageConfig, hz: float, seed: int
     def both(field: str) -> Tensor:
         return torch.cat([batch[f"{who}_{field}"].mT for who in _ROLES], 1)
 
-    size, missing = batch["body_size"][:, None, None], both("x_mask").maximum(both("y_mask"))
+    size = batch["body_size"][:, None, None].clone()
+    missing = both("x_mask").maximum(both("y_mask"))
     xy, (count, points, _) = torch.stack([both("x"), both("y")]), missing.shape
     faults = _Faults(hz, seed, xy.device)
     choosing = torch.Generator().manual_seed(seed + 1)
     for name in ("size", "jitter", "strays", "losses", "filled"):
-        if len(
-            rows := (torch.rand(count, generator=choosing) < getattr(shares, name)).nonzero()[:, 0]
-        ):
+        chosen = torch.rand(count, generator=choosing) < getattr(shares, name)
+        rows = faults.sent(chosen.nonzero()[:, 0])
+        if name == "size":  # it is misjudged by up to a tenth, and no point moves
+            size[rows] /= 0.9 + 0.2 * faults.uniform(len(rows), 1, 1)
+        elif len(rows):
             fault: _Fault = getattr(faults, name)
-            rows = faults.sent(rows)
             moved, missing[rows] = fault(xy[:, rows] / size[rows], missing[rows])
             xy[:, rows] = moved * size[rows]
 
     gone = faults.uniform(count, 1) * (points // 2) / max(shares.gone, 1e-9)
     gone = gone.floor() == torch.arange(points // 2, device=xy.device)
-    solo, result = (batch["agent"] == batch["target"])[:, None, None], dict(batch)
+    solo = (batch["agent"] == batch["target"])[:, None, None]
+    result = {**batch, "body_size": size.flatten()}
     for k, who in enumerate(_ROLES):
         for name, values in {"x": xy[0], "y": xy[1], "x_mask": missing, "y_mask": missing}.items():
             halves = values.chunk(2, 1)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise
 from numbers import Real
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,17 +58,25 @@ class Cut(NamedTuple):
     threshold: float
     min_seconds: float = 0
     merge_seconds: float = 0
+    spares_cut: bool = False  # whether a bout of unknown length need not have `min_seconds`
 
     @classmethod
     def of(cls, rule: Rule) -> "Cut":
-        return cls(rule.threshold, rule.min_seconds, rule.merge_seconds)
+        return cls(rule.threshold, rule.min_seconds, rule.merge_seconds, spares_cut=True)
 
 
 _SLACK = 1e-6  # in seconds, so that three frames at 30 fps do last 0.1 s
 
 
-def _long(spans: Sequence[Span], times: NDArray[np.float64], cut: Cut) -> list[Span]:
-    return [(a, b) for a, b in spans if times[b] - times[a] >= cut.min_seconds - _SLACK]
+def _long(
+    spans: Sequence[Span], p: NDArray[np.float32], times: NDArray[np.float64], cut: Cut
+) -> list[Span]:
+    return [
+        (a, b)
+        for a, b in spans
+        if times[b] - times[a] >= cut.min_seconds - _SLACK
+        or (cut.spares_cut and (a == 0 or b == len(p) or np.isnan(p[a - 1] + p[b])))
+    ]
 
 
 def _bridges(
@@ -104,7 +112,9 @@ def decode(
     spans = [runs(np.concatenate([some[:, k] for some in active])) for k in range(len(curves))]
     for k in compress(range(len(curves)), (cut.merge_seconds for cut in own)):
         rivals, barred = np.flatnonzero(conflicts[k]), np.isnan(curves[k])
-        for start, stop in (span for j in rivals for span in _long(spans[j], times, own[j])):
+        for start, stop in (
+            span for j in rivals for span in _long(spans[j], curves[j], times, own[j])
+        ):
             barred[start:stop] = True
         bridges = _bridges(spans[k], times, own[k], barred)
         spans[k] = merge_spans([*spans[k], *bridges])
@@ -113,7 +123,7 @@ def decode(
     bouts = [
         (behavior, start, stop, float(p[start:stop].mean(dtype=np.float64)))
         for behavior, p, cut, found in zip(behaviors, curves, own, spans, strict=True)
-        for start, stop in _long(found, times, cut)
+        for start, stop in _long(found, p, times, cut)
     ]
     return sorted(bouts, key=lambda bout: bout[1])
 
@@ -153,7 +163,8 @@ class BoutRules:
 
     def cut(self, action: str, usual: Cut) -> Cut:
         "The cut of `action`, which is the model's `usual` one where nothing is set."
-        return usual._replace(**{k: own[action] for k, own in self.set.items() if action in own})
+        given: dict[str, Any] = {k: own[action] for k, own in self.set.items() if action in own}
+        return usual._replace(**given, spares_cut=usual.spares_cut and "min_seconds" not in given)
 
     def words(self, actions: Sequence[str]) -> str:
         "The rules as a sentence of the methods."

@@ -81,10 +81,7 @@ def _load(run: Run, videos: Dataset, device: torch.device, notes: _Notes) -> Pai
     video, config, learnt = cast(Surveyed, videos[0]), run.config, run.learnt
     settings = config.features_config, config.aug, device
     lookup = FeaturesLookup(videos, *settings, vocabularies=run.vocabularies, progress=False)
-    windows, title = (
-        PairWindows(lookup, videos),
-        video.name or video.video_id,
-    )
+    windows, title = PairWindows(lookup, videos), video.name or video.video_id
     windows.use_proportions(learnt.proportions)
     parts = windows.bodies[video.video_id].parts(config.features_config.bodyparts)
     skeletons = learnt.skeletons or [config.features_config.bodyparts]  # none in a pretrained run

@@ -68,9 +68,9 @@ def _resolve(
     code: OwnCode,
 ) -> tuple[TrainConfig, WarmStart | None]:
     config = TrainConfig.resolve(given, **settings)
-    if code.network:  # it is one module and reads no columns, unless the settings say otherwise
+    if code.network:  # one module, with no columns, and without the decay that suits ours
         model = {"members": 1, "columns": []} | config.model.model_dump(exclude_unset=True)
-        config = TrainConfig.resolve(config, model=model)
+        config = TrainConfig.resolve(config, model=model, weight_decay=config.weight_decay)
     start = None if init is None else WarmStart(init, code)
     return start.settings(config) if start else config, start
 

@@ -28,7 +28,7 @@ from .tuning import Tally
 from ..core.devices import get_rank, get_world_size
 from ..core.progress import Progress
 from ..data.bouts import BOUT_COLUMNS, Behavior, frame_states
-from ..data.spans import common_spans
+from ..data.spans import common_spans, covered
 from ..data.video import Video
 from ..lookup.bodies import PairWindows
 from ..review.run_record import Tuning
@@ -133,7 +133,8 @@ class Validator:
             frames = sample_frames(len(raw), video.fps / self.network.hz)
             counted = common_spans(one.scored, present[behavior])
             states = frame_states(one.bouts[behavior], counted, frames)
-            self.outputs.add((video.lab_id, behavior.action), raw, states, self.config)
+            there = covered(present[behavior], frames.clip(0, video.n_frames - 1))
+            self.outputs.add((video.lab_id, behavior.action), raw, states, self.config, there)
         return found
 
     def __call__(

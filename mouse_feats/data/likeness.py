@@ -186,9 +186,10 @@ def _cause(name: str, value: float, usual: Range, widening: float) -> str:
     "The likely cause of this `value` of the measure `name`; empty if it is usual."
     scale = _SCALES[name]
     low, mean, high = scale.to(usual)
-    away = (scale.to(value) - mean) / widening
-    slack = 1e-3  # ranges are rounded
-    return scale.low if away < low - mean - slack else scale.high * bool(away > high - mean + slack)
+    away = scale.to(value) - mean
+    reach = high - mean if away > 0 else mean - low
+    reach = max(reach * widening, min(reach, 2 * scale.margin)) + 1e-3  # ranges are rounded
+    return (scale.high if away > 0 else scale.low) * bool(abs(away) > reach)
 
 
 _FIGURES = r" \S+ \(usually .*?\)"
@@ -212,7 +213,7 @@ def _departures(video: Likeness, usual: Usual) -> Iterator[Departure]:
     if gone := _gone(video, usual):
         yield Departure(measure="parts", found=f"no {listed(gone, 20)}", cause=_GONE)
         return
-    widening = math.sqrt(max(_variance(video.seconds) / _variance(usual.seconds), 1))
+    widening = math.sqrt(_variance(video.seconds) / _variance(usual.seconds))
     parts = defaultdict(list)
     for part, span in usual.coverage.items():
         if cause := _cause("coverage", video.coverage[part], span, widening):

@@ -44,7 +44,7 @@ def unlike_section(table: pd.DataFrame) -> Section:
 def _lopsided(groups: pd.DataFrame, flagged: set[int]) -> Iterator[str]:
     videos = groups[["video_id", "group"]].dropna().drop_duplicates()
     counts = videos["video_id"].isin(flagged).groupby(videos["group"]).agg(["sum", "size", "mean"])
-    alone = len(counts) > 1 and (counts["sum"] > 0).sum() == 1
+    alone = len(counts) > 1 and counts["sum"].max() == counts["sum"].sum() > 1
     if alone or counts["mean"].max() - counts["mean"].min() >= 0.5:
         each = ", ".join(f"{g}: {n} of {size}" for g, n, size, _ in counts.itertuples())
         yield (

@@ -216,11 +216,15 @@ def _path(args: _Where, file_name: str) -> Path:
     return Path(folder, file_name)
 
 # %% ../../nbs/03_training/05_checkpoints.ipynb #00b39b7a
+def _children(model: Any) -> dict[str, Any]:
+    return dict(getattr(model, "_modules", {}).items())  # TorchScript's is no dict
+
+
 def _bare_name(model: Any, key: str) -> str:
     "`key` of the state of `model`, without the levels that wrappers add."
     kept = []
     for part in key.split("."):
-        child = getattr(model, "_modules", {}).get(part)
+        child = _children(model).get(part)
         if child is None or unwrap(model) is model:
             kept.append(part)
         model = child
@@ -232,7 +236,7 @@ def _wrapped_name(model: Any, key: str) -> str:
     parts = []
     for part in key.split("."):
         parts.append(part)
-        model = getattr(model, "_modules", {}).get(part)
+        model = _children(model).get(part)
         while model is not None and unwrap(model) is not model:
             level, model = next(iter(model._modules.items()))
             parts.append(level)

@@ -413,8 +413,8 @@ def _layers(model: nn.Module) -> Iterator[nn.Module]:
     yield model
     if isinstance(model, _PARALLEL):
         yield from _layers(model.module)
-    elif (compiled := model._modules.get("_orig_mod")) is not None:  # spares importing dynamo
-        yield from _layers(compiled)
+    elif "_orig_mod" in model._modules:  # spares importing dynamo
+        yield from _layers(model.get_submodule("_orig_mod"))
 
 
 def unwrap(model: nn.Module) -> nn.Module:
