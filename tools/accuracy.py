@@ -78,19 +78,23 @@ def trees(dataset: Path, split: str, folds: Sequence[Sequence[int]]) -> pd.DataF
 def trained(dataset: Path, folder: Path, settings: dict[str, Any], **more: Any) -> Any:
     if (folder / "run.json").exists():
         return mf.load_run(folder)
-    cage = "cage" * ("cage" in mf.load_dataset(dataset).table)
-    return mf.train(dataset, folder, settings, group_by=cage, resume=True, **more, **QUIET)
+    return mf.train(dataset, folder, settings, resume=True, **more, **QUIET)
 
 
 def out_of_fold(dataset: Path, out: Path, name: str, seed: int) -> pd.DataFrame:
     """Counts of frames and bouts for every video, from a model that never saw its labels."""
     folder, first = out / f"{name}-{seed}", out / f"defaults-{seed}"
+    how = {
+        "folds": 3,
+        "seed": seed,
+        "group_by": "cage" * ("cage" in mf.load_dataset(dataset).table),
+    }
     if name == "trees":
-        folds = trained(dataset, first, {}, folds=3, seed=seed).learnt.folds
+        folds = trained(dataset, first, {}, **how).learnt.folds
         return trees(dataset, "train", [fold.videos for fold in folds])
     if name in SAME_WEIGHTS and not folder.exists():
         shutil.copytree(first, folder, ignore=shutil.ignore_patterns("run.json"))
-    run = trained(dataset, folder, SETTINGS[name], folds=3, seed=seed)
+    run = trained(dataset, folder, SETTINGS[name], **how)
     return pd.DataFrame(run.learnt.counts)
 
 
@@ -160,7 +164,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("datasets", type=Path, nargs="+")
     parser.add_argument("--variants", default=",".join([*SETTINGS, "trees"]))
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--test", action="store_true")
     args = parser.parse_args()
     names = [*dict.fromkeys(["defaults", *args.variants.split(",")])]
