@@ -28,7 +28,7 @@ from ..review.run_record import Rule
 
 # %% ../../nbs/09_behavior/09_inference.ipynb #82646db9
 def _tiling(
-    network: BehaviorNetwork, trained: int, count: int, piece: int = 2048
+    network: BehaviorNetwork, trained: int, count: int, piece: int
 ) -> tuple[range, NDArray[np.float32]]:
     "The first sample of each window that covers `count` samples, and the weights within one."
     if network.code:
@@ -48,9 +48,11 @@ def sweep(
     windows: PairWindows,
     video: Video,
     pair: tuple[int, int],
-    piece: int = 2048,
+    piece: int = 0,
 ) -> NDArray[np.float32]:
     "What `read(batch)` [B, T, C] says of a pair, as [samples, C] at the rate of `network`."
+    # Long pieces keep the threads busy, and this many features still take only a few megabytes.
+    piece = piece or min(max(2**21 // network.n_features, 1024), 8192)
     step = video.fps / network.hz
     count = math.ceil((windows.lookup.n_frames(video.video_id) - 1) / step) + 1
     starts, weights = _tiling(network, config.features_config.frames_in_window, count, piece)
