@@ -20,7 +20,7 @@ from mouse_feats.seeker.network import Crowd
 class Clock:
     """A network that says yes from the 40th to the 69th of every hundred frames."""
 
-    hz, reach, stride, code = 15, 6, 2, None
+    hz, reach, stride, code, n_features = 15, 6, 2, None, 2000
 
     def features(self, batch):
         return None
