@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import urllib.request
-from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,12 +32,14 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import mouse_feats as mf
+from mouse_feats.behavior.bout_tuning import tune
 from mouse_feats.behavior.labels import read_labels
 from mouse_feats.behavior.validation import Validator
 from mouse_feats.core.errors import DataError
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.lookup.bodies import PairWindows
 from mouse_feats.training.board import heatmap, log_settings, writer_log
+from mouse_feats.training.distributed import process_group
 from mouse_feats.training.meters import AverageMeterDict
 
 
@@ -341,10 +342,12 @@ def test_the_ethogram_is_drawn_once_a_minute_and_at_the_end(study, tmp_path, mon
 
 def validations(study):
     "Figures and counts for three held-out videos, for one (fewer than the ranks) and for none."
-    return [
-        [one(None, None, 1), [counts.tolist() for _, counts in sorted(one.tally.counts.items())]]
-        for one in validators(study, 3, 1, 0)
-    ]
+    found = []
+    for one in validators(study, 3, 1, 0):
+        scores = one(None, None, 1)
+        _, tally = tune(one.outputs, one.scales, one.config)
+        found.append([scores, [counts.tolist() for _, counts in sorted(tally.counts.items())]])
+    return found
 
 
 @pytest.mark.slow
@@ -402,7 +405,6 @@ def test_tensorboard_serves_a_run(study):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     root = Path(sys.argv[1])
-    (root / f"rank{dist.get_rank()}.json").write_text(json.dumps(validations(root)))
-    dist.destroy_process_group()
+    with process_group("cpu", timeout=120) as group:
+        (root / f"rank{group.rank}.json").write_text(json.dumps(validations(root)))
