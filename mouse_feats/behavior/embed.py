@@ -16,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .footprint import check_embedding
 from .inference import at_frames, sweep
 from .preparation import together
 from .probabilities import as_frame, pair_rows
@@ -69,6 +70,7 @@ def embed(
         raise DataError(f"hz is {hz}. Give the rows a second, above 0, or None for every frame.")
     run = run if isinstance(run, Run) else load_run(run)
     with open_search(run, videos, **options) as search:
+        check_embedding(search, hz, _pairs)
         tables = [table for one in search.loaded() for table in _tables(run, one, hz)]
     if not tables:
         raise DataError("These videos lack the animals that the model knows. Try all_pairs=True.")

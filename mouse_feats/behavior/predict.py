@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from .decoding import BoutRules, Cut, PerAction, decode
+from .footprint import check_prediction
 from .probabilities import NAME_COLUMNS, Probabilities, as_frame, split_table
 from mouse_feats.behavior.probability_files import (
     Origin,
@@ -143,6 +144,7 @@ def predict(
         check_bouts_path(out)
     importing |= {"split": split, "all_pairs": all_pairs, "device": device, "films": films}
     with open_search(run, videos, progress=progress, **importing) as search:
+        check_prediction(search)
         if probabilities is not None:
             check_folder(probabilities, [video.video_id for video in search.videos])
         with written_together():
@@ -170,6 +172,7 @@ def predict_proba(run: Run | PathLike, videos: AnyVideos, **options: Any) -> pd.
         raise DataError(f"{listed(sorted(late))} decides bouts. Give it to `to_bouts`.")
     run, tables, searched = _trained(run), [], []
     with open_search(run, videos, **options) as search:
+        check_prediction(search, table=True)
         for video, found in search:
             tables.append(found.table(run.config.actions))
             searched.append(_outcome(run.record, video, found))

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .config import PLAIN, TrainConfig
+from .footprint import check_training
 from .labels import Timeline
 from .network import pool
 from mouse_feats.behavior.pipeline import (
@@ -105,6 +106,7 @@ def pretrain(
         data, proportions = data.measured(ids)
         learnt = TrainingRecord(trained_videos=ids, proportions=proportions)
 
+        check_training(data.config, job.group.device)
         job.claim()
         identity = on_rank_zero(lambda: data_identity(data, resumed_data(job)))
         batches = _HiddenWindows(data.windows, Timeline(data.labels, [ANYTHING]), data.config)

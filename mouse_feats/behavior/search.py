@@ -186,10 +186,14 @@ class Search:
             self.unlike.append((video.name or video.video_id, unlike))
             yield Loaded(videos, video, windows, asked, unlike)
 
+    def usable(self, one: Loaded) -> list[Behavior]:
+        "What can be answered of all that is asked of `one`. The rest is noted."
+        return _usable(self.run, one.video, one.asked, one.mice, self.notes)
+
     def __iter__(self) -> Iterator[tuple[Searched, Probabilities]]:
         run, notes = self.run, self.notes
         for one in self.loaded():
-            usable = _usable(run, one.video, one.asked, one.mice, notes)
+            usable = self.usable(one)
             yield Searched.of(one.video, unlike=one.unlike), _probabilities(run, one, usable)
         if len(notes[_NOTHING]) == len(self.videos) and not notes[_UNLEARNT]:
             del notes[_NOTHING]

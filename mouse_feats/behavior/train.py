@@ -20,6 +20,7 @@ from .bout_tuning import HeldOut, tune
 from .choices import time_scales
 from .config import TrainConfig
 from .folds import Split, divide, known_animals
+from .footprint import check_training
 from .labels import Timeline, VideoLabels, find_overlaps
 from .network import BehaviorNetwork
 from .own_code import MakeFeatures, MakeNetwork, OwnCode
@@ -135,6 +136,7 @@ def _plan(
         "the held-out videos": [_ids(held) for _, held in splits],
         "the run to start from": start and start.checksum,
     }
+    check_training(data.config, job.group.device, bool(code.network))
     code, name = _try_code(data, code, start)
     checksums |= {"your own network and features": [name, code.count]} if code else {}
     return data, _Plan(splits, identities, proportions, code, name, start, seen, checksums)

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 import mouse_feats
 from . import behavior, bench, data, review, scoring, seek, similar
 from ..core.errors import DataError, DataWarning
+from ..core.memory import is_out_of_memory
 
 # %% ../../nbs/14_cli/00_main.ipynb #bd9888bd
 def build_parser() -> argparse.ArgumentParser:
@@ -69,8 +70,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except (DataError, OSError) as error:
             problem = str(error)
-        except MemoryError:
-            problem = "there is not enough memory. Give fewer or shorter videos at a time."
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            problem = (
+                "there is not enough memory. Give fewer or shorter videos at a time, or train "
+                "with a smaller batch_size in --config."
+            )
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return 130
