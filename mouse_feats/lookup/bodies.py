@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.progress import Progress
 from ..data.dataset import Dataset
 from .lookup import FeaturesLookup
+from .store import TrackIndex
 
 # %% ../../nbs/07_lookup/13_bodies.ipynb #5038d127
 @dataclass(frozen=True, eq=False)
@@ -72,13 +73,18 @@ class PairWindows:
         shown = Progress(videos, "Measuring bodies", unit="video", delay=1, disable=not progress)
         self.lookup = lookup
         self.bodies = {v.video_id: Bodies.measure(lookup, v.video_id) for v in shown}
-        self.sizes = {video_id: bodies.size() for video_id, bodies in self.bodies.items()}
+        self._index = TrackIndex([lookup.store.index.extent(video_id) for video_id in self.bodies])
+        self._seen = torch.stack([self.bodies[k].seen[mouse] for k, mouse in self._index.keys])
+        self._measure(1.0)
+
+    def _measure(self, proportions: Tensor | float) -> None:
+        self.sizes = {k: bodies.size(proportions) for k, bodies in self.bodies.items()}
+        self._sizes = torch.tensor([self.sizes[k] for k, _ in self._index.keys])
 
     def use_proportions(self, proportions: Sequence[float]) -> None:
         "Measure every video against the usual length between every two parts; 0 for unknown."
         usual = torch.tensor(proportions)
-        usual = usual.where(usual > 0, torch.nan)
-        self.sizes = {video_id: bodies.size(usual) for video_id, bodies in self.bodies.items()}
+        self._measure(usual.where(usual > 0, torch.nan))
 
     def learn_proportions(self, video_ids: Iterable[int]) -> list[float]:
         "Learn the proportions from these videos, use them, and return them."
@@ -95,11 +101,12 @@ class PairWindows:
         "Windows around `frames` [B] of `pairs` [B, 3]: video id, agent and target, on the CPU."
         query = dict(zip(("video_id", "agent", "target"), pairs.T.contiguous(), strict=True))
         batch: dict[str, Any] = self.lookup.preprocess_batch(query | {"frame": frames}, is_train)
-        rows = [(self.bodies[video], agent, target) for video, agent, target in pairs.tolist()]
+        videos, *mice = pairs.T.numpy()
+        agent, target = torch.from_numpy(self._index.find(videos, mice))
         facts = {
-            "body_size": torch.tensor([self.sizes[video] for video in pairs[:, 0].tolist()]),
-            "agent_seen": torch.stack([bodies.seen[agent] for bodies, agent, _ in rows]),
-            "target_seen": torch.stack([bodies.seen[target] for bodies, _, target in rows]),
+            "body_size": self._sizes[agent],
+            "agent_seen": self._seen[agent],
+            "target_seen": self._seen[target],
         }
         facts |= {name: query[name] for name in ("agent", "target")}
         device = batch["agent_x"].device
