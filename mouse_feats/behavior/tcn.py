@@ -18,10 +18,18 @@ from .network import BehaviorNetwork, CopyRows, pool
 from .own_code import OwnCode
 from ..lookup.vocabularies import Vocabularies
 
+# %% ../../nbs/09_behavior/05_tcn.ipynb #2184e935
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    "`F.linear` of `x` [B, T, C], which is fastest if `x` is contiguous."
+    if not x.is_cpu:
+        return F.linear(x, weight, bias)
+    picture = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[..., None, None], bias)
+    return picture.permute(0, 2, 3, 1)[:, 0]
+
 # %% ../../nbs/09_behavior/05_tcn.ipynb #468c901f
-def _drop_channels(x: Tensor, rate: float, training: bool) -> Tensor:
+def _drop_channels(x: Tensor, rate: float) -> Tensor:
     "Dropout of whole channels of `x` [B, T, C]. Neighbouring samples would fill in a single one."
-    return x * F.dropout(x.new_ones(len(x), 1, x.shape[2]), rate) if training and rate else x
+    return x * F.dropout(x.new_ones(len(x), 1, x.shape[2]), rate) if rate else x
 
 
 class _Block(nn.Module):
@@ -33,7 +41,9 @@ class _Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # As a picture one pixel high, [B, T, C] is channels-last, and nothing has to be copied.
         hidden = self.conv(self.norm(x)[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
-        change: Tensor = self.mix(_drop_channels(F.gelu(hidden), self.dropout, self.training))
+        if not self.training:
+            return _linear(F.gelu(hidden), self.mix.weight, self.mix.bias).add_(x)
+        change: Tensor = self.mix(_drop_channels(F.gelu(hidden), self.dropout))
         return x + change
 
 # %% ../../nbs/09_behavior/05_tcn.ipynb #c654ad92
@@ -52,8 +62,10 @@ class _Entrance(nn.Linear):
         return (self.pace * self.gate).softmax(0) * self.in_features
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return _linear(x, self.weight * self.gains(), self.bias)
         gains = self.gains().expand(len(x), -1)  # scaling weights is far cheaper than samples
-        if self.training and self.dropout:
+        if self.dropout:
             kept = 1 - self.dropout / gains.detach().clamp_min(1).square()
             gains = gains * kept.bernoulli() / kept
         return torch.baddbmm(self.bias, x, gains[..., None] * self.weight.T)
@@ -101,6 +113,7 @@ class TemporalConvolutions(BehaviorNetwork):
         self.members = cast(list[_Member], nn.ModuleList(members))
 
     def encode(self, x: Tensor, batch: Mapping[str, Tensor]) -> list[Tensor]:
+        x = x if self.training else x.contiguous()  # once, for all members
         return [member(x, batch) for member in self.members]
 
     def heads(self) -> list[nn.Linear]:

@@ -75,7 +75,7 @@ def bench_predict(
         _refuse_unfit(known, known)
         _refuse_unfit(test, known)
         folder, bouts = Path(run or Path(scratch, "run")), Path(scratch, "bouts.csv")
-        load_run(folder) if run else train(known, folder, device=chosen)
+        trained = load_run(folder) if run else train(known, folder, device=chosen)
         models, cuts = boosted_trees.fit(list(boosted_trees.load(root, "train")))
         found: list[Any] = []
 
@@ -98,6 +98,7 @@ def bench_predict(
     return {
         "machine": describe_machine(chosen),
         "data": {"simulated": dataset is None, "videos": len(test), "frames": frames},
+        "folds": len(trained.networks),
         "frames_per_second": {name: frames / time for name, time in taken.items()},
         "speedup": {name: taken["baseline"] / time for name, time in taken.items()},
         "mean_f1": f1,
@@ -114,7 +115,7 @@ def format_predict(result: Mapping[str, Any]) -> str:
     ]
     titles = {
         "baseline": "boosted trees",
-        "ours": "mouse_feats",
+        "ours": "mouse_feats" + f", {result['folds']} folds" * (result["folds"] > 1),
         "reading": "only reading the files",
     }
     for name, title in titles.items():

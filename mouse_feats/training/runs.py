@@ -63,6 +63,8 @@ def loop_folders(folder: Path) -> list[Path]:
 def _being_replaced(folder: Path) -> bool:
     for loop in loop_folders(folder):
         with contextlib.suppress(Exception):  # using a run needs no readable checkpoint
+            if (loop / CHECKPOINT).stat().st_mtime < (folder / "run.json").stat().st_mtime:
+                continue  # the run's own, which is slow to open
             saved = torch.load(loop / CHECKPOINT, "cpu", weights_only=True, mmap=True)
             if saved["global_step"] < saved["identity"]["config"]["steps"]:
                 return True
