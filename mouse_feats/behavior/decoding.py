@@ -6,9 +6,11 @@
 __all__ = ['Overlaps', 'PerAction', 'Cut', 'decode', 'BoutRules']
 
 # %% ../../nbs/09_behavior/10_decoding.ipynb #b1ed0450
-from collections.abc import Collection, Mapping, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress, pairwise
+from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -18,38 +20,81 @@ from numpy.typing import NDArray
 from .labels import both_orders
 from ..core.errors import DataError, suggest
 from ..data.bouts import Behavior
-from ..data.spans import Span, merge_spans, runs, without
+from ..data.spans import Span, merge_spans, runs
+from ..lookup.rows import compiled
 from ..review.run_record import Rule
 
 # %% ../../nbs/09_behavior/10_decoding.ipynb #9b6aecb6
 Overlaps = Collection[tuple[str, str, bool]]
 
 
-def _conflicts(
-    behaviors: Sequence[Behavior], undirected: Collection[str], overlapping: Overlaps
+class _Rivalry(NamedTuple):
+    """Each behaviour has two `animals` [B, 2], of which the first `sides` [B] do its `action` [B].
+
+    `barred` [actions, actions, 2] is what no animal does at once: to two targets, and to one."""
+
+    animals: NDArray[np.int64]
+    sides: NDArray[np.int64]
+    action: NDArray[np.int64]
+    barred: NDArray[np.bool_]
+
+    @classmethod
+    def of(
+        cls, behaviors: Sequence[Behavior], undirected: Collection[str], overlapping: Overlaps
+    ) -> "_Rivalry":
+        codes = {name: k for k, name in enumerate({b.action for b in behaviors})}
+        barred = np.dstack([~np.eye(len(codes), dtype=bool)] * 2)
+        for a, b, same_target in overlapping:
+            if a in codes and b in codes:
+                barred[[codes[a], codes[b]], [codes[b], codes[a]], int(same_target)] = False
+        animals = np.unique([b[:2] for b in behaviors], return_inverse=True)[1].reshape(-1, 2)
+        sides = np.array([len(both_orders(b, undirected)) for b in behaviors])
+        return cls(animals, sides, np.array([codes[b.action] for b in behaviors]), barred)
+
+    def roles(self, k: int) -> list[list[int]]:
+        "Each animal that does behaviour `k`, with its target."
+        pair = self.animals[k].tolist()
+        return [pair, pair[::-1]][: self.sides[k]]
+
+# %% ../../nbs/09_behavior/10_decoding.ipynb #af4101fb
+@compiled
+def _keep(
+    frames: NDArray[np.int64],
+    which: NDArray[np.int64],
+    animals: NDArray[np.int64],
+    sides: NDArray[np.int64],
+    action: NDArray[np.int64],
+    barred: NDArray[np.bool_],
 ) -> NDArray[np.bool_]:
-    allowed = {(frozenset((a, b)), same_target) for a, b, same_target in overlapping}
+    "Whether each candidate, behaviour `which` in one of the sorted `frames`, has no earlier rival."
+    kept = np.ones(len(which), np.bool_)
+    # What an animal has kept is a chain of links, each of them 2 * candidate + side.
+    last, before = np.full(2 * len(animals), -1), np.empty(2 * len(which), np.int64)
+    for i in range(len(which)):
+        k = which[i]
+        for side in range(sides[k]):
+            link = last[animals[k, side]]
+            while kept[i] and link >= 0 and frames[link // 2] == frames[i]:
+                j = which[link // 2]
+                same_target = animals[j, 1 - link % 2] == animals[k, 1 - side]
+                kept[i], link = not barred[action[j], action[k], int(same_target)], before[link]
+        for side in range(sides[k] * kept[i]):
+            before[2 * i + side], last[animals[k, side]] = last[animals[k, side]], 2 * i + side
+    return kept
 
-    def conflict(first: Behavior, second: Behavior) -> bool:
-        return first.action != second.action and any(
-            a.agent == b.agent and (frozenset((a.action, b.action)), a[1] == b[1]) not in allowed
-            for a in both_orders(first, undirected)
-            for b in both_orders(second, undirected)
-        )
 
-    return np.array([[conflict(a, b) for b in behaviors] for a in behaviors])
-
-
-def _winners(margins: NDArray[np.float32], conflicts: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    active = margins >= 0
-    contested = np.flatnonzero((active @ conflicts & active).any(1))
-    left, kept = active[contested], np.zeros_like(active[contested])
-    while (rows := np.flatnonzero(left.any(1))).size:
-        best = np.where(left[rows], margins[contested[rows]], -1).argmax(1)
-        kept[rows, best], left[rows, best] = True, False
-        left[rows] &= ~conflicts[best]
-    active[contested] = kept
-    return active
+def _winners(
+    curves: Sequence[NDArray[np.float32]], levels: NDArray[np.float32], rivalry: _Rivalry
+) -> NDArray[np.bool_]:
+    "The frames [behaviours, frames] that each behaviour wins. Of equal margins, the first does."
+    passed = [np.flatnonzero(p >= level) for p, level in zip(curves, levels, strict=True)]
+    frames, which = np.concatenate(passed), np.repeat(range(len(curves)), [*map(len, passed)])
+    values = np.concatenate([p[own] for p, own in zip(curves, passed, strict=True)])
+    order = np.lexsort((levels[which] - values, frames))
+    frames, which = frames[order], which[order]
+    won = np.zeros((len(curves), len(curves[0])), bool)
+    won[which, frames] = _keep(frames, which, *rivalry)
+    return won
 
 # %% ../../nbs/09_behavior/10_decoding.ipynb #61e75812
 class Cut(NamedTuple):
@@ -68,25 +113,49 @@ class Cut(NamedTuple):
 _SLACK = 1e-6  # in seconds, so that three frames at 30 fps do last 0.1 s
 
 
-def _long(
-    spans: Sequence[Span], p: NDArray[np.float32], times: NDArray[np.float64], cut: Cut
-) -> list[Span]:
-    return [
-        (a, b)
-        for a, b in spans
-        if times[b] - times[a] >= cut.min_seconds - _SLACK
+def _long(span: Span, p: NDArray[np.float32], times: NDArray[np.float64], cut: Cut) -> bool:
+    a, b = span
+    return bool(
+        times[b] - times[a] >= cut.min_seconds - _SLACK
         or (cut.spares_cut and (a == 0 or b == len(p) or np.isnan(p[a - 1] + p[b])))
-    ]
-
-
-def _bridges(
-    spans: Sequence[Span], times: NDArray[np.float64], cut: Cut, barred: NDArray[np.bool_]
-) -> list[Span]:
-    gaps = ((stop, start) for (_, stop), (start, _) in pairwise(spans))
-    short = ((a, b) for a, b in gaps if times[b] - times[a] <= cut.merge_seconds + _SLACK)
-    return [(a, b) for a, b in short if not barred[a:b].any()]
+    )
 
 # %% ../../nbs/09_behavior/10_decoding.ipynb #d62be1b2
+def _bridge(
+    found: list[dict[int, int]],
+    curves: Sequence[NDArray[np.float32]],
+    times: NDArray[np.float64],
+    cuts: Sequence[Cut],
+    rivalry: _Rivalry,
+) -> None:
+    "Bridge the gaps in `found`, which has each behaviour's stops by their starts, in order."
+    begun: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for k, stops in enumerate(found):
+        for animal, target in rivalry.roles(k):
+            begun[animal] += [(start, k, target) for start in stops]
+    for own in begun.values():
+        own.sort()
+
+    def rivals(k: int, a: int, b: int) -> Iterator[tuple[int, int]]:
+        for animal, target in rivalry.roles(k):
+            own, barred = begun[animal], rivalry.barred[rivalry.action[k]]
+            for start, j, other in own[bisect_left(own, (a,)) : bisect_left(own, (b,))]:
+                if start in found[j] and barred[rivalry.action[j], int(other == target)]:
+                    yield j, start
+
+    for k, cut in enumerate(cuts):
+        spans = [*found[k].items()]
+        for (_, a), (b, _) in pairwise(spans.copy() if cut.merge_seconds else ()):
+            if times[b] - times[a] > cut.merge_seconds + _SLACK or np.isnan(curves[k][a:b]).any():
+                continue
+            within = {(j, start): (start, found[j][start]) for j, start in rivals(k, a, b)}
+            if not any(_long(span, curves[j], times, cuts[j]) for (j, _), span in within.items()):
+                spans.append((a, b))
+                for j, start in within:
+                    del found[j][start]
+        found[k] = dict(merge_spans(spans))
+
+# %% ../../nbs/09_behavior/10_decoding.ipynb #a656ffaa
 def decode(
     probabilities: Mapping[Behavior, NDArray[np.float32]],
     times: NDArray[np.float64],
@@ -103,27 +172,20 @@ def decode(
     if not (behaviors := sorted(probabilities)):
         return []
     curves, own = [probabilities[b] for b in behaviors], [cuts[b.action] for b in behaviors]
-    conflicts = _conflicts(behaviors, undirected, overlapping)
+    rivalry = _Rivalry.of(behaviors, undirected, overlapping)
     levels = np.array([cut.threshold for cut in own], np.float32)  # or 0.7 would not reach 0.7
-    active = [
-        _winners(np.stack([p[first : first + chunk] for p in curves], 1) - levels, conflicts)
+    won = [
+        _winners([p[first : first + chunk] for p in curves], levels, rivalry)
         for first in range(0, len(times) - 1, chunk)
     ]
-    spans = [runs(np.concatenate([some[:, k] for some in active])) for k in range(len(curves))]
-    for k in compress(range(len(curves)), (cut.merge_seconds for cut in own)):
-        rivals, barred = np.flatnonzero(conflicts[k]), np.isnan(curves[k])
-        for start, stop in (
-            span for j in rivals for span in _long(spans[j], curves[j], times, own[j])
-        ):
-            barred[start:stop] = True
-        bridges = _bridges(spans[k], times, own[k], barred)
-        spans[k] = merge_spans([*spans[k], *bridges])
-        for j in rivals:
-            spans[j] = without(spans[j], bridges)
+    found = [dict(runs(np.concatenate([some[k] for some in won]))) for k in range(len(curves))]
+    if any(cut.merge_seconds for cut in own):
+        _bridge(found, curves, times, own, rivalry)
     bouts = [
         (behavior, start, stop, float(p[start:stop].mean(dtype=np.float64)))
-        for behavior, p, cut, found in zip(behaviors, curves, own, spans, strict=True)
-        for start, stop in _long(found, p, times, cut)
+        for behavior, p, cut, stops in zip(behaviors, curves, own, found, strict=True)
+        for start, stop in stops.items()
+        if _long((start, stop), p, times, cut)
     ]
     return sorted(bouts, key=lambda bout: bout[1])
 

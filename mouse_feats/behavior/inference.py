@@ -8,6 +8,7 @@ __all__ = ['sweep', 'raw_outputs', 'at_frames', 'sample_frames', 'calibrated']
 # %% ../../nbs/09_behavior/09_inference.ipynb #f4104f84
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -91,15 +92,17 @@ def raw_outputs(
     undirected: Collection[str],
 ) -> dict[Behavior, NDArray[np.float32]]:
     "The mean output [samples] for `behaviors`. An undirected one has the mean of its two orders."
-    orders = {behavior: both_orders(behavior, undirected) for behavior in behaviors}
+    by_pair = defaultdict(list)
+    for behavior in dict.fromkeys(behaviors):
+        for order in (orders := both_orders(behavior, undirected)):
+            by_pair[order[:2]].append((behavior, np.float32(len(orders))))
     found: dict[Behavior, Any] = dict.fromkeys(behaviors, 0)
     read = functools.partial(_mean_output, networks)
-    for pair in sorted({order[:2] for own in orders.values() for order in own}):
+    columns = {action: k for k, action in enumerate(config.actions)}
+    for pair in sorted(by_pair):
         probabilities = sweep(read, networks[0], config, windows, video, pair)
-        for behavior, own in orders.items():
-            if (*pair, behavior.action) in own:
-                column = probabilities[:, config.actions.index(behavior.action)]
-                found[behavior] += column / np.float32(len(own))
+        for behavior, count in by_pair[pair]:
+            found[behavior] += probabilities[:, columns[behavior.action]] / count
     return found
 
 # %% ../../nbs/09_behavior/09_inference.ipynb #fff03b55

@@ -6,7 +6,6 @@
 __all__ = ['VideoLabels', 'both_orders', 'read_labels', 'Timeline', 'choose_actions', 'find_overlaps']
 
 # %% ../../nbs/09_behavior/02_labels.ipynb #39a81c52
-import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -173,8 +172,13 @@ def find_overlaps(labels: Iterable[VideoLabels]) -> list[tuple[str, str, bool]]:
     "Two actions that an agent is labelled as doing at once, and whether to the same target."
     found = set()
     for one in labels:
-        scored = {b: common_spans(merge_spans(s), one.scored) for b, s in one.bouts.items() if s}
-        for a, b in itertools.permutations(scored, 2):
-            if a.agent == b.agent and a.action < b.action and common_spans(scored[a], scored[b]):
-                found.add((a.action, b.action, a.target == b.target))
+        scored = ((b, common_spans(merge_spans(s), one.scored)) for b, s in one.bouts.items())
+        doing: defaultdict[int, list[tuple[int, Behavior]]] = defaultdict(list)
+        for start, stop, b in sorted((*span, b) for b, spans in scored for span in spans):
+            still = [(end, a) for end, a in doing[b.agent] if end > start]
+            for _, a in still:
+                if a.action != b.action:
+                    first, second = sorted((a.action, b.action))
+                    found.add((first, second, a.target == b.target))
+            doing[b.agent] = [*still, (stop, b)]
     return sorted(found)

@@ -29,6 +29,14 @@ def _predict(args: Namespace) -> None:
     show(args, result, format_predict(result))
 
 
+def _decode(args: Namespace) -> None:
+    "Time the step from probabilities to bouts, for up to ten animals with 40 actions."
+    from mouse_feats.bench.decode import bench_decode, format_decode
+
+    result = bench_decode()
+    show(args, result, format_decode(result))
+
+
 def _train(args: Namespace) -> None:
     "Time a training step with 5, 27 and 39 body parts, on simulated mice."
     from mouse_feats.bench.train import bench_train, format_train
@@ -68,7 +76,8 @@ def add_commands(commands: Commands) -> None:
     add_command(parts, "train", _train, "bench train", "device json")
     add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument
     add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
-    add("--run", metavar="RUN", help="our model, if one is trained already")
+    add("--run", metavar="RUN", help="our model, plain or with folds (default: train a plain one)")
+    add_command(parts, "decode", _decode, "bench decode", "json")
     add = add_command(parts, "video", _video, "bench video videos/*.mp4", "json").add_argument
     add("videos", metavar="VIDEOS", nargs="*", help="video files (default: a simulated one)")
     add("--repeats", metavar="N", type=int, default=1, help="take the median of N runs")
