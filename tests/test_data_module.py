@@ -18,6 +18,7 @@ from mouse_feats import batching as layer  # `layer.DataModule` imports Lightnin
 from mouse_feats.batching import DatasetConfig, load_asset
 from mouse_feats.batching.file_loader import _Tickets
 from mouse_feats.core.errors import DataError
+from mouse_feats.training.distributed import process_group
 from mouse_feats.training.steps import BatchStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -358,8 +359,11 @@ def test_a_lightning_trainer_fits_resumes_and_predicts(folder):
 def fit_with_lightning(folder):
     model, trainer = lightning_parts(folder, max_epochs=2, devices=2, strategy="ddp")
     data = module(folder)
-    trainer.fit(model, datamodule=data)
-    trainer.predict(model, datamodule=data)
+    with process_group(
+        "cpu"
+    ):  # Lightning never ends a gloo group, whose threads can abort the exit
+        trainer.fit(model, datamodule=data)
+        trainer.predict(model, datamodule=data)
     return model.seen
 
 
