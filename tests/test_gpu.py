@@ -9,10 +9,12 @@ import torch
 from numpy.testing import assert_allclose
 
 import mouse_feats as mf
+from mouse_feats.lookup.finder import Finder
+from mouse_feats.lookup.requests import Request
 from mouse_feats.lookup.rows import row_width
 from mouse_feats.lookup.store import Extent, TrackIndex, TrackStore, allocate_rows
-from mouse_feats.lookup.triton_kernel import sample_triton
-from mouse_feats.lookup.windows import Queries, empty_windows, sample_torch, window_steps
+from mouse_feats.lookup.triton_kernel import answer_torch, answer_triton
+from mouse_feats.lookup.windows import empty_windows
 from mouse_feats.training.steps import Trainer
 
 pytestmark = [
@@ -130,8 +132,8 @@ def test_a_store_larger_than_the_gpu_is_refused():
         allocate_rows((2**37, 4), torch.device("cuda:0"))
 
 
-@pytest.mark.parametrize("sample", [sample_torch, sample_triton])
-def test_rows_beyond_two_to_the_31_words_are_reached(sample):
+@pytest.mark.parametrize("answer", [answer_torch, answer_triton])
+def test_rows_beyond_two_to_the_31_words_are_reached(answer):
     far = 2**31 // row_width(1) + 8
     if torch.cuda.mem_get_info()[0] < 10**10:
         pytest.skip("needs 10 GB on the GPU")
@@ -140,6 +142,7 @@ def test_rows_beyond_two_to_the_31_words_are_reached(sample):
     store = TrackStore(
         rows, TrackIndex([Extent(1, (1,), far, 2.0), Extent(2, (1,), 10, 2.0)]), ["a"]
     )
-    queries = Queries(np.ones((2, 1), np.int64), np.array([4.5]), np.ones(1), window_steps(3))
-    sample(store, queries, out := empty_windows(store, queries))
+    finder = Finder(store.index, np.zeros((9, 2), np.int64), store.device)
+    request = Request([*np.array([[2], [1], [1]]), np.array([4.5])], 1, 3)
+    answer(store, finder, request, out := empty_windows(store, 1, 3))
     assert out["target_x"].flatten().tolist() == [35, 45, 55]

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import io
 import itertools
 import json
 import os
@@ -25,13 +26,16 @@ from mouse_feats.lookup import (
     FeaturesConfig,
     FeaturesLookup,
     Vocabularies,
-    device_ids,
+    kernel,
+    requests,
 )
 from mouse_feats.lookup import lookup as lookup_module
+from mouse_feats.lookup.finder import Finder
 from mouse_feats.lookup.kernel import sample_numba
+from mouse_feats.lookup.requests import Request
 from mouse_feats.lookup.rows import row_width
 from mouse_feats.lookup.store import Extent, TrackIndex, TrackStore
-from mouse_feats.lookup.triton_kernel import sample_triton
+from mouse_feats.lookup.triton_kernel import answer_torch
 from mouse_feats.lookup.windows import (
     WINDOW_KEYS,
     Queries,
@@ -46,7 +50,6 @@ INTERPRETED = ["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else []  #
 BACKENDS = ["numba", "torch", *INTERPRETED]
 ON_GPU = [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("torch", "triton")]
 PATHS = [("cpu", name) for name in BACKENDS] + ON_GPU
-SAMPLERS = {"numba": sample_numba, "torch": sample_torch, "triton": sample_triton}
 NOSE = FeaturesConfig(bodyparts=["nose"], window_len_seconds=2, frames_in_window=5)
 
 
@@ -61,6 +64,16 @@ def ramp(video_id, mice=(1, 2), frames=200, fps=10, **row):
 def ask(size=1, **columns):
     columns = {"video_id": 10, "agent": 1, "target": 2, "frame": 100} | columns
     return {name: torch.tensor([value] * size) for name, value in columns.items()}
+
+
+def answered(backend, store, video, frames, seconds, samples, dtype=torch.float32):
+    """Windows of mouse 1 from a store that was built by hand."""
+    finder = Finder(store.index, np.zeros((9, len(store.index.keys)), np.int64), store.device)
+    ones = np.ones(len(frames), np.int64)
+    out = empty_windows(store, len(frames), samples, dtype=dtype)
+    request = Request([video * ones, ones, ones, np.array(frames)], seconds, samples)
+    lookup_module._BACKENDS[backend](store, finder, request, out)
+    return out
 
 
 @pytest.fixture(scope="module")
@@ -168,22 +181,29 @@ def test_all_paths_agree_with_numpy(
 
 @pytest.mark.parametrize("parts", [1, 3, 11, 16, 18])
 @pytest.mark.parametrize(("size", "samples"), [(701, 25), (1, 17_001), (13_001, 1)])
-def test_threads_fill_all_of_the_output_and_nothing_else(set_threads, parts, size, samples):
+@pytest.mark.parametrize(("pool", "guard"), [(False, 32), (True, 32), (False, 3)])
+def test_threads_fill_all_of_the_output_and_nothing_else(
+    set_threads, monkeypatch, pool, guard, parts, size, samples
+):
     set_threads(3)
+    if pool:
+        monkeypatch.setattr(kernel, "_parallel_for", lambda: None)
     rng = np.random.default_rng(0)
     rows = rng.uniform(1, 999, (204, row_width(parts))).astype(np.float32).view(np.int32)
     index = TrackIndex([Extent(1, (1, 2), 100, 29.97)])
     store = TrackStore(torch.from_numpy(rows), index, [str(k) for k in range(parts)])
     centres, seconds = rng.uniform(0, 100, size), rng.uniform(1, 3, size)
     queries = Queries(rng.integers(2, size=(2, size)), centres, seconds, window_steps(samples))
-    sample_torch(store, queries, wanted := empty_windows(store, queries))
-    guarded = {k: torch.full((v.numel() + 64,), -7, dtype=v.dtype) for k, v in wanted.items()}
-    found = {key: guarded[key][32:-32].view_as(value) for key, value in wanted.items()}
+    sample_torch(store, queries, wanted := empty_windows(store, size, samples))
+    guarded = {
+        k: torch.full((v.numel() + 2 * guard,), -7, dtype=v.dtype) for k, v in wanted.items()
+    }
+    found = {key: guarded[key][guard:-guard].view_as(value) for key, value in wanted.items()}
     sample_numba(store, queries, found)
     for key, value in guarded.items():
         assert (found[key] - wanted[key]).abs().max() < 1e-3
-        assert (value[:32] == -7).all()
-        assert (value[-32:] == -7).all()
+        assert (value[:guard] == -7).all()
+        assert (value[-guard:] == -7).all()
 
 
 @pytest.mark.parametrize(("device", "backend"), PATHS)
@@ -195,10 +215,7 @@ def test_frame_twenty_million_is_exact(device, backend, dtype):
     index = TrackIndex([Extent(1, (1,), frames, 29.97)])
     store = TrackStore(torch.from_numpy(rows).to(device), index, ["a"])
     shifts = np.array([0, 0.37])
-    queries = Queries(
-        np.zeros((2, 2), np.int64), centre + shifts, np.full(2, 3.0), window_steps(25)
-    )
-    SAMPLERS[backend](store, queries, out := empty_windows(store, queries, dtype=dtype))
+    out = answered(backend, store, 1, centre + shifts, 3, 25, dtype)
     reach = shifts[:, None] + np.linspace(-1.5, 1.5, 25) * 29.97
     assert_allclose(out["frame_times"].cpu() - centre, reach, rtol=0, atol=1e-6)
     slack = 1e-3 if dtype == torch.float32 else 0.501
@@ -213,8 +230,7 @@ def test_rows_beyond_two_to_the_31_words_are_reached(tmp_path, backend):
     index = TrackIndex([Extent(1, (1,), far, 2.0), Extent(2, (1,), 10, 2.0)])
     # The interpreter writes back all of a tensor's storage, but follows pointers past its end.
     store = TrackStore(torch.from_numpy(rows[:1] if backend == "triton" else rows), index, ["a"])
-    queries = Queries(np.ones((2, 1), np.int64), np.array([4.5]), np.ones(1), window_steps(3))
-    SAMPLERS[backend](store, queries, out := empty_windows(store, queries))
+    out = answered(backend, store, 2, [4.5], 1, 3)
     assert out["target_x"].flatten().tolist() == [35, 45, 55]
 
 
@@ -230,21 +246,42 @@ def test_half_precision_is_reused_only_as_itself(lookup, backend):
         lookup.preprocess_batch(ask(), False, dtype=torch.int16)
 
 
-def broken_build(store, queries, out):
+def broken_build(*_):
     raise OSError("no compiler")
 
 
-def swapped_roles(store, queries, out):
-    sample_torch(store, queries._replace(tracks=queries.tracks[::-1]), out)
+def swapped_roles(store, finder, request, out):
+    video, agent, target, frame = request.columns
+    return answer_torch(store, finder, request._replace(columns=[video, target, agent, frame]), out)
+
+
+def wrong_codes(*given):
+    return answer_torch(*given)[::-1]
+
+
+def silent(store, finder, request, out):
+    codes = answer_torch(store, finder, request, out)
+    finder.fault.take(wait=True)
+    return codes
+
+
+def idle(store, finder, request, out):
+    return answer_torch(store, finder, request, copy.deepcopy(out))
 
 
 @pytest.mark.parametrize(
     ("kernel", "message"),
-    [(broken_build, "no compiler"), (swapped_roles, "disagrees"), (lambda *_: None, "disagrees")],
+    [
+        (broken_build, "no compiler"),
+        (swapped_roles, "on agent_"),
+        (wrong_codes, "_idx"),
+        (silent, "whether the ids"),
+        (idle, "on agent_x"),
+    ],
 )
 def test_a_faulty_gpu_kernel_gives_way_to_torch(lookup, monkeypatch, kernel, message):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setitem(lookup_module._SAMPLERS, "triton", kernel)
+    monkeypatch.setitem(lookup_module._BACKENDS, "triton", kernel)
     lookup.backend = "triton"
     with pytest.warns(RuntimeWarning, match=message):
         batch = lookup.preprocess_batch(ask(), False)
@@ -255,41 +292,22 @@ def test_a_faulty_gpu_kernel_gives_way_to_torch(lookup, monkeypatch, kernel, mes
 def test_a_gpu_kernel_is_checked_once_for_each_kind_of_batch(lookup, monkeypatch):
     sizes = []
 
-    def kernel(store, queries, out):
-        sizes.append(len(queries.frames))
-        sample_torch(store, queries, out)
+    def kernel(store, finder, request, out):
+        sizes.append(len(out["agent_x"]))
+        return answer_torch(store, finder, request, out)
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setitem(lookup_module._SAMPLERS, "triton", kernel)
+    monkeypatch.setitem(lookup_module._BACKENDS, "triton", kernel)
     lookup.backend = "triton"
     for size, dtype in [(1, torch.float32), (2, torch.float32), (3, torch.float16)]:
         lookup.preprocess_batch(ask(size), False, dtype=dtype)
     lookup.feats_config.frames_in_window = 7  # as prediction has another for each video
     lookup.preprocess_batch(ask(4), False)
-    assert sizes == [33, 1, 2, 33, 3, 4]
-
-
-def all_good(tables, ids, frames):
-    return ids[1:].clamp(0, 1), frames, torch.ones(1)
-
-
-def all_bad(tables, ids, frames):
-    return *device_ids._find_torch(tables, ids, frames)[:2], torch.zeros(1)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "message"), [(broken_build, "no compiler"), (all_good, "not"), (all_bad, "not")]
-)
-def test_a_faulty_kernel_for_ids_gives_way_to_torch(lookup, monkeypatch, kernel, message):
-    monkeypatch.setattr(device_ids, "find_triton", kernel)
-    index = device_ids.DeviceIndex(lookup.store.index, lookup.device)
-    with pytest.warns(RuntimeWarning, match=message):
-        tracks, _ = index.find(torch.tensor([[10], [2], [1]]), torch.ones(1).double(), True)
-    assert [lookup.store.index.keys[k] for k in tracks] == [(10, 2), (10, 1)]
+    assert sizes == [33, 33, 1, 2, 33, 33, 3, 4]
 
 
 @pytest.mark.parametrize(("device", "backend"), PATHS)
-@given(seed=st.integers(0, 2**32), videos=st.integers(1, 40), size=st.sampled_from([1, 256, 300]))
+@given(seed=st.integers(0, 2**32), videos=st.integers(1, 40), size=st.sampled_from([1, 7, 30]))
 def test_ids_find_what_a_dict_finds(device, backend, seed, videos, size):
     rng = np.random.default_rng(seed)
     ids = rng.choice(2**62, videos, replace=False).tolist()
@@ -305,10 +323,15 @@ def test_ids_find_what_a_dict_finds(device, backend, seed, videos, size):
         if backend == "numba":
             assert_array_equal(index.find(asked[:, 0], asked.T[1:]).T, wanted)
         else:
-            there = device_ids.DeviceIndex(index, torch.device(device))
-            given = torch.tensor(asked.T.copy()).to(device), torch.ones(size).double().to(device)
-            assert_array_equal(there.find(*given, backend == "triton")[0].T.cpu(), wanted)
-            there.check(wait=True)
+            codes = np.tile(np.arange(len(index.keys)) + 1, (9, 1))  # each track's number, plus 1
+            rows = torch.zeros(5 * len(index.keys) + 4, row_width(1), dtype=torch.int32)
+            store = TrackStore(rows.to(device), index, ["a"])
+            finder = Finder(index, codes, store.device)
+            columns = *torch.tensor(asked.T.copy()).to(device), torch.ones(size).double().to(device)
+            given = store, finder, Request(list(columns), 1, 2), empty_windows(store, size, 2)
+            found = lookup_module._BACKENDS[backend](*given)
+            assert_array_equal(torch.stack([found[0], found[-1]], 1).cpu() - 1, wanted)
+            finder.check(wait=True)
 
 
 @pytest.fixture(
@@ -320,7 +343,7 @@ def resident(request, videos, monkeypatch):
     """A lookup that leaves ids on its device. On the CPU, tensors stand for ids on a GPU."""
     device, backend = request.param
     if device == "cpu":
-        monkeypatch.setattr(lookup_module, "_stays", lambda values, device: True)
+        monkeypatch.setattr(requests, "_stays", lambda values, device: True)
     return FeaturesLookup(videos, NOSE, None, device, backend=backend)
 
 
@@ -332,7 +355,7 @@ def test_a_device_id_gives_its_own_track_or_nan(resident, role):
     asked = ask(len(pairs), target=1) | {"video_id": video, role: mouse}
     batch = resident.preprocess_batch(dict(asked), False)
     good = torch.tensor([m in known.get(v, []) for v, m in pairs])
-    with pytest.raises(DataError, match=r"no video -1\..*earlier batch"):
+    with pytest.raises(DataError, match=r"has no (video|mouse) .*earlier batch"):
         resident.check_ids()
     on_host = resident.preprocess_batch({k: v.cpu()[good].numpy() for k, v in asked.items()}, False)
     for key in on_host.keys() - asked.keys():
@@ -363,19 +386,55 @@ def test_a_bad_device_batch_is_named_once_by_a_later_call(resident, change, mess
     resident.check_ids()
 
 
-def test_device_ids_are_never_read_before_they_arrive(videos, monkeypatch):
+def test_device_ids_are_never_read_before_they_arrive(videos):
     """Reading a `meta` tensor raises, as reading a GPU's would wait."""
-    waits = []
-    arrival = SimpleNamespace(query=lambda: False, synchronize=lambda: waits.append(1))
-    monkeypatch.setattr(lookup_module, "_stays", lambda values, device: values.is_meta)
-    monkeypatch.setattr(device_ids, "_send_home", lambda verdict: (torch.tensor(True), arrival))
     lookup = FeaturesLookup(videos, NOSE, AugmentationsConfig(), "meta")
     for moved in (["frame"], ["agent"], list(ask())):
         batch = ask(3) | {name: ask(3)[name].to("meta") for name in moved}
         assert lookup.preprocess_batch(batch, True)["agent_x"].shape == (3, 5, 1)
-    assert not waits
-    lookup.check_ids()
-    assert len(waits) == 3
+    with pytest.raises(NotImplementedError):
+        lookup.check_ids()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_new_ids_and_reports_wrong_ones(videos):
+    lookup = FeaturesLookup(videos, NOSE, None, "cuda", backend="triton")
+    asked = {name: value.cuda() for name, value in ask(3).items()}
+    lookup.preprocess_batch(dict(asked), False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        batch = lookup.preprocess_batch(dict(asked), False)
+        with pytest.raises(DataError, match="A CUDA graph would replay"):
+            lookup.preprocess_batch(ask(3), False)
+    asked["frame"].fill_(50)
+    asked["target"][1] = 3
+    graph.replay()
+    assert_array_equal(batch["agent_x"][:, 2, 0].cpu(), [50, np.nan, 50])
+    with pytest.raises(DataError, match="10 has no mouse 3"):
+        lookup.check_ids()
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(["none", "slice", "numpy"]))))
+def test_nothing_that_is_still_held_is_overwritten(videos, calls):
+    lookup, held = FeaturesLookup(videos, NOSE, None, "cpu"), []
+    for k, (size, keep) in enumerate(calls[:40]):
+        asked = {name: value.expand(size) for name, value in ask(frame=50 + k).items()}
+        x = lookup.preprocess_batch(asked, False)["agent_x"][:, 2]
+        if keep != "none":
+            held.append((50 + k, x if keep == "slice" else x.numpy()))
+        del x, asked
+    assert all((x == frame).all() for frame, x in held)
+
+
+@pytest.mark.parametrize(("device", "backend"), PATHS)
+def test_a_batch_can_be_saved_and_its_fields_changed_one_by_one(videos, device, backend):
+    batch = FeaturesLookup(videos, NOSE, None, device, backend=backend).preprocess_batch(
+        ask(3), False
+    )
+    torch.save(batch, io.BytesIO())
+    loss = ((weight := torch.ones(1, device=device, requires_grad=True)) * batch["agent_y"]).sum()
+    batch["agent_x"] -= 1
+    loss.backward()
+    assert weight.grad == 15
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import pytest
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 
-# The parent uses its thread pool first, and the workers then need one of their own.
+# The parent uses threads first, and the workers then need a pool of their own.
 WORKERS = """
 import sys
 from functools import partial
@@ -23,12 +23,13 @@ from mouse_feats.lookup import FeaturesLookup, kernel
 
 
 def windows(lookup, frame):
-    import threading
+    import multiprocessing, threading
 
     torch.set_num_threads(2)
     asked = {"video_id": 1, "agent": 1, "target": 1, "frame": frame}
     batch = lookup.preprocess_batch({k: [v] * 4000 for k, v in asked.items()}, False)
-    assert any("lookup" in thread.name for thread in threading.enumerate())
+    if multiprocessing.parent_process():
+        assert any("lookup" in thread.name for thread in threading.enumerate())
     x = batch["agent_x"].numpy()
     return x[:, 2].min().item(), x[:, 2].max().item()
 
@@ -37,7 +38,7 @@ if __name__ == "__main__":
     features = SimpleNamespace(bodyparts=["nose"], window_len_seconds=1, frames_in_window=5)
     lookup = FeaturesLookup(load_dataset(sys.argv[1]), features, None, "cpu")
     assert windows(lookup, 9) == (9, 9)
-    assert kernel._sample.stats.cache_path
+    assert kernel._kernel()._cache.cache_path
     loader = torch.utils.data.DataLoader(
         range(4),
         batch_size=None,

@@ -22,19 +22,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mouse_feats.lookup.rows import row_width
-from mouse_feats.lookup.triton_kernel import _BLOCK, _kernel, _tracks, _windows
+from mouse_feats.lookup.triton_kernel import _BLOCK, _kernel, _windows
 from mouse_feats.lookup.windows import WINDOW_KEYS
 
-jobs = [(_tracks, "fp32", 1), (_windows, "fp32", 11), (_windows, "fp16", 1), (_windows, "bf16", 35)]
-for function, kind, parts in jobs:
-    kernel = _kernel(function)
-    sizes = {"PARTS": parts, "WIDTH": row_width(parts), "BLOCK": _BLOCK}
-    sizes = {name: size for name, size in sizes.items() if name in kernel.arg_names}
+kernel = _kernel(_windows)
+for kind, parts in [("fp32", 11), ("fp16", 1), ("bf16", 35)]:
+    sizes = dict(PARTS=parts, WIDTH=row_width(parts), BLOCK=_BLOCK, OF_VIDEO=4, OF_MOUSE=5)
     types = (
-        {"rows": "*i32", "verdicts": "*i8"}
-        | dict.fromkeys(["size", "samples", "n_videos", "n_mice"], "i32")
-        | dict.fromkeys(["start", "length", "tracks", "videos", "mice", "table", "ids"], "*i64")
-        | dict.fromkeys(["fps", "frames", "seconds", "steps", "times", "centres"], "*fp64")
+        dict.fromkeys(kernel.arg_names, "*i64")
+        | {"rows": "*i32", "seconds_bits": "i64"}
+        | dict.fromkeys(["stretched", "size", "samples", "n_videos", "n_mice", "n_tracks"], "i32")
+        | dict.fromkeys(["fps", "frames", "stretch", "times"], "*fp64")
         | dict.fromkeys(WINDOW_KEYS, f"*{kind}")
         | dict.fromkeys(sizes, "constexpr")
     )

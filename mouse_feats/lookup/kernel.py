@@ -7,7 +7,9 @@ __all__ = ['sample_numba']
 
 # %% ../../nbs/07_lookup/07_kernel.ipynb #8f2efcf0
 import contextlib
+import ctypes
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +21,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .rows import LANES, compiled
@@ -27,14 +28,12 @@ from .store import TrackStore
 from .windows import WINDOW_KEYS, Queries, empty_windows
 
 # %% ../../nbs/07_lookup/07_kernel.ipynb #793a991d
-_Floats = NDArray[np.float32]
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I32, _I64, _WHOLE = ir.IntType(32), ir.IntType(64), types.int64
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, to: Any) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [at]), to.as_pointer())
+def _pointer(builder: Any, address: Any, at: Any, to: Any) -> Any:
+    return builder.inttoptr(builder.add(address, builder.mul(at, _I64(4))), to.as_pointer())
 
 
 def _splat(builder: Any, value: Any) -> Any:
@@ -55,8 +54,7 @@ def _emit_blend(
         word_at = builder.add(builder.add(parts, parts), builder.udiv(part, _I64(LANES)))
 
         def load(row: Any, offset: Any, to: Any) -> Any:
-            place = _address(context, builder, cells, source, builder.add(row, offset), to)
-            return builder.load(place, align=4)
+            return builder.load(_pointer(builder, source, builder.add(row, offset), to), align=4)
 
         def unpack(row: Any) -> list[Any]:
             xy = [load(row, offset, _FLOATS) for offset in (part, builder.add(parts, part))]
@@ -71,60 +69,87 @@ def _emit_blend(
         for k, (low, high) in enumerate(zip(unpack(a), unpack(b), strict=True)):
             value = builder.fadd(low, builder.fmul(builder.fsub(high, low), weights))
             field = builder.extract_value(fields, k)
-            builder.store(value, _address(context, builder, out.dtype, field, at, _FLOATS), align=4)
+            builder.store(value, _pointer(builder, field, at, _FLOATS), align=4)
         return context.get_dummy_value()
 
-    whole = types.int64
-    return types.void(cells, whole, whole, types.float32, whole, whole, out, whole), emit
+    return types.void(cells, _WHOLE, _WHOLE, types.float32, _WHOLE, _WHOLE, out, _WHOLE), emit
 
 # %% ../../nbs/07_lookup/07_kernel.ipynb #3f4cbee6
 def _emit_prefetch(typing: Any, cells: Any, at: Any) -> Any:
     "Start bringing `cells[at]` into the cache. A place outside the array is harmless."
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        place = _address(context, builder, cells, arguments[0], arguments[1], ir.IntType(8))
+        place = _pointer(builder, arguments[0], arguments[1], ir.IntType(8))
         kind = ir.FunctionType(ir.VoidType(), [place.type, _I32, _I32, _I32])
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(prefetch, [place, _I32(0), _I32(3), _I32(1)])  # to read, keep near, data
         return context.get_dummy_value()
 
-    return types.void(cells, types.int64), emit
+    return types.void(cells, _WHOLE), emit
+
+# %% ../../nbs/07_lookup/07_kernel.ipynb #88e789d8
+def _emit_stream(typing: Any, source: Any, to: Any, at: Any) -> Any:
+    "Copy the cache line at word `at` from `source` to `to`, which must start on a line."
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line, place = (_pointer(builder, where, arguments[2], _FLOATS) for where in arguments[:2])
+        store = builder.store(builder.load(line, align=4), place, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        return context.get_dummy_value()
+
+    return types.void(_WHOLE, _WHOLE, _WHOLE), emit
 
 
-_blend, _prefetch = intrinsic(_emit_blend), intrinsic(_emit_prefetch)
+def _emit_fence(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+def _emit_items(typing: Any, address: Any, kind: Any) -> Any:
+    "The numbers of `kind` at `address`, to be indexed as an array is."
+    pointer = types.CPointer(kind.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(_WHOLE, kind), emit
+
+
+_blend, _prefetch, _stream, _fence, _items = map(
+    intrinsic, [_emit_blend, _emit_prefetch, _emit_stream, _emit_fence, _emit_items]
+)
 
 # %% ../../nbs/07_lookup/07_kernel.ipynb #b11e7aa0
 _BLOCK = 1024  # samples whose rows are worked out together
-_AHEAD = 12  # samples between asking for a row and using it
+_GROUP = 16  # samples that fill whole cache lines, with any number of parts
+_AHEAD = 28  # samples between asking for a row and using it
 _LINE = 16  # 32-bit words in a cache line
 
 # %% ../../nbs/07_lookup/07_kernel.ipynb #9494087b
-@compiled
-def _sample(
-    cells: _Floats,
-    words: NDArray[np.int32],
-    width: int,
-    parts: int,
-    tables: tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]],
-    queries: tuple[Any, ...],
-    fields: tuple[tuple[_Floats, ...], ...],
-    times: NDArray[np.float64],
-    first: int,
-    stop: int,
-) -> None:
-    "Fill samples `first` to `stop` of the flat `fields` and `times`, from the flat rows."
-    start, length, fps = tables
-    tracks, frames, seconds, steps = queries
+def _sample(first: int, stop: int, job: Any) -> None:
+    "Fill the groups `first` to `stop`. `job` holds the sizes and addresses from `sample_numba`."
+    size, samples, parts, width, cells = job[0], job[1], job[2], job[3], job[4]
+    start, length = _items(job[5], np.int64), _items(job[6], np.int64)
+    fps, tracks = _items(job[7], np.float64), _items(job[8], np.int64)
+    frames, seconds = _items(job[9], np.float64), _items(job[10], np.float64)
+    steps, times = _items(job[11], np.float64), _items(job[12], np.float64)
     places, weights = np.empty((2, _BLOCK), np.int64), np.empty(_BLOCK, np.float32)
-    window, step = divmod(first, len(steps))
-    whole = stop - (LANES - 1 + parts - 1) // parts  # before this sample, spare lanes stay inside
+    scratch = np.empty((4, _GROUP * parts + LANES), np.float32)
+    base, apart = np.int64(scratch.ctypes.data), scratch.strides[0]
+    blended = base, base + apart, base + 2 * apart, base + 3 * apart
+
+    first, stop = first * _GROUP, min(stop * _GROUP, size * samples)
+    window, step = divmod(first, samples)
     for block in range(first, stop, _BLOCK):
         count, done = min(_BLOCK, stop - block), 0
         while done < count:
-            agent, target = tracks[0, window], tracks[1, window]
+            agent, target = tracks[window], tracks[size + window]
             centre, reach, last = frames[window], seconds[window] * fps[agent], length[agent] - 1.0
             agent_start, target_start = start[agent], start[target]
-            run = min(count - done, len(steps) - step)
+            run = min(count - done, samples - step)
             for k in range(run):
                 time = centre + steps[step + k] * reach
                 time = min(time, last) if time > 0 else 0.0  # a NaN also lands inside the track
@@ -133,44 +158,58 @@ def _sample(
                 places[0, done + k] = (agent_start + before) * width
                 places[1, done + k] = (target_start + before) * width
             done, step = done + run, step + run
-            if step == len(steps):
+            if step == samples:
                 window, step = window + 1, 0
         for who in range(2):
-            out = fields[who]
-            for k in range(count):
-                ahead = places[who, min(k + _AHEAD, count - 1)]
-                for line in range(0, 2 * width + _LINE - 1, _LINE):
-                    _prefetch(cells, ahead + min(line, 2 * width - 1))
-                a, weight, at = places[who, k], weights[k], (block + k) * parts
-                b = a + width if weight > 0 else a  # the last frame has no row after it
-                if block + k < whole:
+            for group in range(0, count, _GROUP):
+                members = min(_GROUP, count - group)
+                for k in range(group, group + members):
+                    ahead = places[who, min(k + _AHEAD, count - 1)]
+                    for line in range(0, 2 * width + _LINE - 1, _LINE):
+                        _prefetch(cells, ahead + min(line, 2 * width - 1))
+                    a, weight, at = places[who, k], weights[k], (k - group) * parts
+                    b = a + width if weight > 0 else a  # the last frame has no row after it
                     for part in range(0, parts, LANES):
-                        _blend(cells, a, b, weight, parts, part, out, at + part)
-                    continue
-                for axis in range(2):
-                    values, masks = out[axis], out[2 + axis]
-                    for part in range(parts):
-                        low, high = cells[a + axis * parts + part], cells[b + axis * parts + part]
-                        values[at + part] = low + (high - low) * weight
-                        word, bit = 2 * parts + part // LANES, axis * LANES + part % LANES
-                        low = np.float32((words[a + word] >> bit) & 1)
-                        high = np.float32((words[b + word] >> bit) & 1)
-                        masks[at + part] = low + (high - low) * weight
+                        _blend(cells, a, b, weight, parts, part, blended, at + part)
+                for field in range(4):
+                    to = job[13 + 4 * who + field] + 4 * (block + group) * parts
+                    if members == _GROUP and to % 64 == 0:
+                        for at in range(0, _GROUP * parts, _LINE):
+                            _stream(base + field * apart, to, at)
+                    else:
+                        for at in range(members * parts):
+                            _items(to, np.float32)[at] = scratch[field, at]
+    _fence()
 
 # %% ../../nbs/07_lookup/07_kernel.ipynb #a8716415
-_SHARE = 4096  # samples; fewer are done before another thread has woken
+@functools.cache
+def _kernel() -> Any:
+    return compiled(_sample, types.void(_WHOLE, _WHOLE, types.CPointer(_WHOLE)))
+
+# %% ../../nbs/07_lookup/07_kernel.ipynb #2c07e8ed
+_GRAIN = 128  # groups; fewer are done before another thread has started
+_PROCESS = os.getpid()
 
 
+@functools.cache
+def _parallel_for() -> Any:
+    "torch's `parallel_for(first, stop, grain, function, job)`, or None where it cannot be had."
+    function = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
+    if function:
+        function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function
+
+# %% ../../nbs/07_lookup/07_kernel.ipynb #080503ae
 @functools.lru_cache(maxsize=1)
 def _helpers(pid: int, count: int) -> ThreadPoolExecutor:
     "One pool, replaced in a forked child (whose `pid` differs) or when `count` changes."
     return ThreadPoolExecutor(count, thread_name_prefix="mouse_feats-lookup")
 
-# %% ../../nbs/07_lookup/07_kernel.ipynb #2c07e8ed
+
 def _share_out(work: Callable[[int, int], None], total: int) -> None:
     "Call `work(first, stop)` on pieces of `range(total)`, on as many threads as torch uses."
     threads = torch.get_num_threads()
-    pieces = min(total // _SHARE, 4 * threads)
+    pieces = min(total // (2 * _GRAIN), 4 * threads)
     if threads == 1 or pieces < 2:
         return work(0, total)
     waiting = iter(range(pieces))
@@ -193,16 +232,20 @@ def _share_out(work: Callable[[int, int], None], total: int) -> None:
 # %% ../../nbs/07_lookup/07_kernel.ipynb #59d6203b
 def sample_numba(store: TrackStore, queries: Queries, out: Mapping[str, Tensor]) -> None:
     "Fill `out`, from `empty_windows`, with the windows of `queries`. All are on the CPU."
+    size, samples, parts = out["agent_x"].shape
     if out["agent_x"].dtype != torch.float32:  # numba has no half precision, so torch rounds
-        sample_numba(store, queries, exact := empty_windows(store, queries))
+        sample_numba(store, queries, exact := empty_windows(store, size, samples))
         for key, field in exact.items():
             out[key].copy_(field)
         return
-    words = store.rows.numpy().reshape(-1)
-    flat = tuple(out[key].numpy().reshape(-1) for key in WINDOW_KEYS)
-    times = out["frame_times"].numpy().reshape(-1)
-    layout = words.view(np.float32), words, store.rows.shape[1], len(store.bodyparts)
-    tables = store.index.start, store.index.length, store.index.fps
-    work = functools.partial(_sample, *layout, tables, tuple(queries), (flat[:4], flat[4:]), times)
-    _share_out(work, len(times))
-    torch.autograd.graph.increment_version(list(out.values()))  # autograd cannot see numba write
+    asked = [torch.from_numpy(np.ascontiguousarray(column)) for column in queries]
+    written = [out[key] for key in ("frame_times", *WINDOW_KEYS)]
+    tensors = store.rows, store.start, store.length, store.fps, *asked, *written
+    job = (ctypes.c_int64 * 21)(size, samples, parts, store.rows.shape[1])
+    job[4:] = [tensor.data_ptr() for tensor in tensors]
+    kernel, groups = _kernel(), -(-size * samples // _GROUP)
+    if os.getpid() == _PROCESS and not multiprocessing.parent_process() and _parallel_for():
+        _parallel_for()(0, groups, _GRAIN, kernel.address, job)
+    else:
+        _share_out(lambda first, stop: kernel.ctypes(first, stop, job), groups)
+    torch.autograd.graph.increment_version(written)  # autograd cannot see numba write

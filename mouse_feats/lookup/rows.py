@@ -6,6 +6,7 @@
 __all__ = ['LANES', 'row_width', 'unpack_rows', 'compiled', 'pack_rows']
 
 # %% ../../nbs/07_lookup/03_rows.ipynb #00de4793
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -39,13 +40,16 @@ def unpack_rows(rows: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor, Tenso
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def compiled(function: _Function) -> _Function:
-    "Compile `function` at its first call, to run without the GIL; cache it on disk if possible."
+def compiled(function: _Function, c_signature: Any = None) -> _Function:
+    """Compile `function` at its first call, to run without the GIL; cache it on disk if possible.
+
+    With a `c_signature` it is compiled at once, as a function that C code can call."""
+    jit = functools.partial(numba.cfunc, c_signature) if c_signature else numba.njit
     options = {"nogil": True, "error_model": "numpy"}
     try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
+        return cast(_Function, jit(cache=True, **options)(function))
     except RuntimeError:  # no source file, or no folder that can be written to
-        return cast(_Function, numba.njit(**options)(function))
+        return cast(_Function, jit(**options)(function))
 
 # %% ../../nbs/07_lookup/03_rows.ipynb #baa6f7ee
 @compiled

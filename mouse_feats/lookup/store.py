@@ -282,6 +282,8 @@ class StoreBuilder:
         self.nbytes = 4 * self.shape[0] * self.shape[1]
 
     def _each(self, work: Callable[[Video], _Result], title: str, most: int) -> list[_Result]:
+        if len(self._videos) == 1:  # as in prediction, where a new thread would cost a tenth
+            return [work(video) for video in self._videos]
         pool = ThreadPoolExecutor(min(torch.get_num_threads(), most))
         hidden = None if self._progress is None else not self._progress
         try:
