@@ -22,7 +22,8 @@ def main(commit: str, device: str | None = None) -> None:
         subprocess.run(["git", "archive", f"--prefix={NAME}/", "-o", archive, tree], check=True)
         shutil.unpack_archive(archive, folder)
         for module in Path(folder).rglob("*.py"):
-            module.write_bytes(re.sub(rb"\bmouse_feats\b", NAME.encode(), module.read_bytes()))
+            source = module.read_bytes()  # the stamps of stored files keep our name
+            module.write_bytes(re.sub(rb"\bmouse_feats\b(?!\.\{kind)", NAME.encode(), source))
         sys.path.append(folder)
         print(format_lookup(bench_lookup(device, against=NAME)))
 
