@@ -31,9 +31,12 @@ if TYPE_CHECKING:
     from mouse_feats.behavior.train import train as train
     from mouse_feats.core.errors import DataError as DataError
     from mouse_feats.core.errors import DataWarning as DataWarning
+    from mouse_feats.data.additions import add_labels as add_labels
     from mouse_feats.data.bouts import read_bouts as read_bouts
     from mouse_feats.data.dataset import Dataset as Dataset
     from mouse_feats.data.dataset import load_dataset as load_dataset
+    from mouse_feats.data.history import label_history as label_history
+    from mouse_feats.data.history import undo_labels as undo_labels
     from mouse_feats.data.simulate import simulate_dataset as simulate_dataset
     from mouse_feats.data.tracks import Tracks as Tracks
     from mouse_feats.data.writer import Recording as Recording
@@ -104,6 +107,8 @@ __getattr__, __dir__ = lazy_names(
         "core.errors": "DataError DataWarning",
         "data.dataset": "Dataset load_dataset",
         "data.tracks": "Tracks",
+        "data.additions": "add_labels",
+        "data.history": "label_history undo_labels",
         "data.writer": "Recording write_dataset",
         "data.bouts": "read_bouts",
         "data.simulate": "simulate_dataset",

@@ -302,10 +302,10 @@ def move_files(source: Path, folder: Path) -> None:
 
 # %% ../../nbs/00_core/01_files.ipynb #0e58e84d
 @contextlib.contextmanager
-def sole_writer(folder: PathLike) -> Iterator[Path]:
-    "Make `folder` if need be and yield it, refusing a second writer until the block ends."
+def sole_writer(folder: PathLike, wait: float = 0) -> Iterator[Path]:
+    "Make `folder` if need be and yield it; refuse if another writer has it for `wait` seconds."
     folder = Path(folder)
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / ".lock", timeout=wait)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # an old lock file opens in a read-only folder

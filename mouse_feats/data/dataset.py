@@ -27,7 +27,7 @@ from .tracks import Tracks, check_size
 from .video import Video, check_name
 
 # %% ../../nbs/04_data/08_dataset.ipynb #43b8a839
-DATASET_VERSION = 1
+DATASET_VERSION = 2
 _REQUIRED = ["lab_id", "video_id", "frames_per_second"]
 _TIMES = ["trial_start_s", "trial_stop_s", "video_duration_sec"]
 _MEASURES = ["cnt_frames", "pix_per_cm_approx", "video_width_pix", "video_height_pix"]
@@ -112,6 +112,10 @@ class Dataset(Sequence[Video]):
         other._order = [*map(change, self)]
         other._videos = dict(zip(self._videos, other._order, strict=True))
         return other
+
+    def refresh(self, stored: "Dataset") -> None:
+        "Take these videos' rows from `stored`, the whole split as it has just been written."
+        vars(self).update(vars(stored.subset(self._videos)))
 
     def bouts(self) -> pd.DataFrame:
         "The labels of every video that has any, as one bouts table."

@@ -33,6 +33,7 @@ OF_ANIMAL = re.compile(r"mouse(\d+)_(.+)")
 DERIVED = (
     *("lab_id", "video_id", "cnt_frames", "body_parts_tracked", "track_order", "import_settings"),
     *("behaviors_labeled", "undirected_actions", "scored_frames", "frames_outside_trial"),
+    *("scored_behaviors", "suggested_behaviors", "audit_clips"),
     *("video_path", "pixel_aspect", "half_replaced", "object_slots"),
 )
 
