@@ -44,11 +44,12 @@ def _time_scale(labels: Sequence[VideoLabels], action: str) -> TimeScale:
     gaps: list[tuple[float, bool]] = []
     seconds, ends = 0.0, 0
     for one in labels:
-        starts, stops = ({*edges} for edges in zip(*one.scored, strict=True))
         for behavior, spans in one.bouts.items():
             if behavior.action == action and behavior == one.video.canonical(behavior):
-                seen, fps = common_spans(merge_spans(spans), one.scored), one.video.fps
-                for found, own in ((bouts, seen), (gaps, without(one.scored, seen))):
+                known, fps = one.known(behavior), one.video.fps
+                starts, stops = {a for a, _ in known}, {b for _, b in known}
+                seen = common_spans(merge_spans(spans), known)
+                for found, own in ((bouts, seen), (gaps, without(known, seen))):
                     found += [((b - a) / fps, b in stops) for a, b in own if a not in starts]
                 seconds += sum(b - a for a, b in seen) / fps
                 ends += sum(b not in stops for _, b in seen)

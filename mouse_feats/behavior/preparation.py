@@ -302,6 +302,7 @@ def data_identity(data: TrainingData, like: Mapping[str, Any] | None = None) -> 
     known = Vocabularies(like["the vocabularies"]) if like else windows.lookup.vocabularies
     for one in labels:
         video, marks = one.video, sorted((b, sorted(spans)) for b, spans in one.bouts.items())
+        marks += sorted(one.partly.items())
         mice = windows.lookup.mice(video.video_id)
         codes = [known.code(field, video.row.get(field)) for field in VIDEO_FIELDS]
         codes += [known.code(f, video.row.get(f"mouse{m}_{f}")) for m in mice for f in MOUSE_FIELDS]

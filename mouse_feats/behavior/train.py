@@ -21,7 +21,7 @@ from .choices import time_scales
 from .config import TrainConfig
 from .folds import Split, divide, known_animals
 from .footprint import check_training
-from .labels import Timeline, VideoLabels, find_overlaps
+from .labels import Timeline, VideoLabels, find_overlaps, teaching_frames
 from .network import BehaviorNetwork
 from .own_code import MakeFeatures, MakeNetwork, OwnCode
 from mouse_feats.behavior.pipeline import (
@@ -51,6 +51,7 @@ from mouse_feats.data.provenance import (
     read_provenance,
     write_provenance,
 )
+from ..data.video import Video
 from mouse_feats.review.run_record import (
     Fold,
     TrainingRecord,
@@ -252,6 +253,11 @@ def _inherit(learnt: TrainingRecord, start: WarmStart, seen: Sequence[int]) -> N
         warnings.warn(f"{note}tuned on such. Label new videos.", DataWarning, stacklevel=3)
 
 # %% ../../nbs/09_behavior/24_train.ipynb #33de6a2b
+def _unaudited(video: Video) -> Video:
+    known = {behavior: (*teaching_frames(video, behavior),) for behavior in video.looks_for}
+    return replace(video, scored_behaviors=known, audit=()) if video.audit else video
+
+
 def _out_of_fold(run: Run, videos: Dataset, job: Job, progress: bool) -> None:
     "Score `run` on its own `videos`, and write their bouts."
     learnt, failed = run.learnt, None
@@ -261,7 +267,7 @@ def _out_of_fold(run: Run, videos: Dataset, job: Job, progress: bool) -> None:
             bouts = predict(run, videos, device=job.group.device, progress=progress)
             bouts = bouts.drop(columns=NAME_COLUMNS, errors="ignore")
             found = cast(Provenance, read_provenance(bouts))
-            counts = score(videos, bouts, actions=run.config.actions).counts
+            counts = score(videos.changed(_unaudited), bouts, actions=run.config.actions).counts
         learnt.counts = json.loads(counts.to_json(orient="records"))
         note_failures(learnt)
     nameless = [one.model_copy(update={"name": None}) for one in found.videos]

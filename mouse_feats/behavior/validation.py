@@ -131,7 +131,7 @@ class Validator:
         )
         for behavior, raw in found.items():
             frames = sample_frames(len(raw), video.fps / self.network.hz)
-            counted = common_spans(one.scored, present[behavior])
+            counted = common_spans(one.known(behavior), present[behavior])
             states = frame_states(one.bouts[behavior], counted, frames)
             there = covered(present[behavior], frames.clip(0, video.n_frames - 1))
             self.outputs.add((video.lab_id, behavior.action), raw, states, self.config, there)
