@@ -182,7 +182,7 @@ def score_kaggle(
 ) -> Scores:
     "As `score`, by the competition's rules."
     videos = open_split(videos, split, usual="test")
-    if partly := [video.video_id for video in videos if video.scored_frames is not None]:
+    if partly := [v.video_id for v in videos if v.scored_frames is not None or v.scored_behaviors]:
         _warn(f"The competition's metric ignores the scored_frames of videos {listed(partly)}.")
     truth, said, table = videos.bouts(), _in_dataset_terms(videos, bouts), videos.table
     # The metric knows no undirected actions, so those are put in one order first.
