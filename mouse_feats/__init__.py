@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from mouse_feats.formats.exporter import export_bouts as export_bouts
     from mouse_feats.formats.importer import import_files as import_files
     from mouse_feats.formats.shards import shard_dataset as shard_dataset
+    from mouse_feats.labeling.suggest import suggest_clips as suggest_clips
     from mouse_feats.lookup import AugmentationsConfig as AugmentationsConfig
     from mouse_feats.lookup import FeaturesConfig as FeaturesConfig
     from mouse_feats.lookup import FeaturesLookup as FeaturesLookup
@@ -116,6 +117,7 @@ __getattr__, __dir__ = lazy_names(
         "behavior.config": "TrainConfig",
         "behavior.train": "train",
         "behavior.pretrain": "pretrain",
+        "labeling.suggest": "suggest_clips",
         "scoring.agreement": "agree",
         "review.report": "report",
         "review.study": "load_study",

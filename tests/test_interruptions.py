@@ -95,6 +95,11 @@ CASES = {
         "--count 2 --choose random --seed 1 --overwrite",
         "read_clips('out/x')",
     ),
+    "suggest": Case(
+        f"suggest {DATA} --actions dig --seconds 0.5 --out out/x.csv",
+        "--minutes 0.01",
+        "--minutes 0.02 --overwrite",
+    ),
     "shard": Case(
         f"shard {DATA} --resize 32 --max-samples 2 --out out/x",
         "--every 20",
