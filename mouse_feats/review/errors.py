@@ -137,4 +137,5 @@ def uncertain_table(study: Study, count: int = 20, seconds: float = 20.0) -> pd.
             rows += _stretches(trials[bouts["video_id"].iloc[0]], bouts, seconds, count)
     place = ["video_id", "video_name", "start_frame", "stop_frame", "start_s", "stop_s"]
     columns = [*place, "actions", "bouts", "lowest_confidence", "doubt"]
-    return pd.DataFrame(heapq.nlargest(count, rows, key=lambda row: row[-1]), columns=columns)
+    table = pd.DataFrame(heapq.nlargest(count, rows, key=lambda row: row[-1]), columns=columns)
+    return table.assign(reason=[f"doubt: {actions}" for actions in table["actions"]])

@@ -135,7 +135,12 @@ def _with_animals(
 
 # %% ../../nbs/08_review/00_overlay.ipynb #fa9c736a
 def _with_caption(
-    pictures: Iterable[Image.Image], page: Image.Image, bout: range, shown: range, clock: Clock
+    pictures: Iterable[Image.Image],
+    page: Image.Image,
+    bout: range,
+    shown: range,
+    clock: Clock,
+    inside: str,
 ) -> Iterator[NDArray[np.uint8]]:
     "The `pictures` of the frames `shown`, each on a copy of `page`, which holds the caption."
     width = page.width
@@ -146,7 +151,7 @@ def _with_caption(
     pen = ImageDraw.Draw(page)
     pen.rectangle((12, 62, width - 12, 67), _DIM)
     pen.rectangle((along(bout.start), 61, along(bout.stop), 68), _ACTIVE)
-    states = ("before", _DIM), ("IN BOUT", _ACTIVE), ("after", _DIM)
+    states = ("before", _DIM), (inside, _ACTIVE), ("after", _DIM)
     badges = [_tag(text, "white", paper, 16, 6) for text, paper in states]
     for frame, picture in zip(shown, pictures, strict=True):
         image, badge = page.copy(), badges[(frame >= bout.start) + (frame >= bout.stop)]
@@ -206,7 +211,12 @@ class Scene:
         return short_text(name, 16)
 
     def frames(
-        self, behavior: Behavior | str, bout: range, shown: range, confidence: float = math.nan
+        self,
+        behavior: Behavior | str,
+        bout: range,
+        shown: range,
+        confidence: float = math.nan,
+        inside: str = "IN BOUT",
     ) -> Iterator[NDArray[np.uint8]]:
         """The frames `shown` as RGB, with `behavior` marked as happening in the frames of `bout`.
 
@@ -227,4 +237,4 @@ class Scene:
             roles = ("agent: ", "target: ") if directed else ("", "")
             tags = {tracks.mice.index(m): roles[k] + names[k] for k, m in enumerate(cast)}
             pictures = _with_animals(pictures, xy, skeleton_edges(tracks), tags, self.clock.fps)
-        yield from _with_caption(pictures, page, bout, shown, self.clock)
+        yield from _with_caption(pictures, page, bout, shown, self.clock, inside)
