@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from .decoding import BoutRules, Cut, PerAction, decode
+from .final_table import with_labels
 from .footprint import check_prediction
 from .probabilities import NAME_COLUMNS, Probabilities, as_frame, split_table
 from mouse_feats.behavior.probability_files import (
@@ -26,6 +27,7 @@ from .search import Search, open_search
 from ..core.errors import DataError, listed
 from ..core.files import PathLike, delete, written_together
 from ..data.bouts import BOUT_COLUMNS, check_bouts, check_bouts_path, side_file
+from ..data.presence import known_frames
 from mouse_feats.data.provenance import (
     Searched,
     attach_provenance,
@@ -33,6 +35,7 @@ from mouse_feats.data.provenance import (
     write_provenance,
 )
 from ..data.tables import write_table
+from ..data.video import Video
 from ..formats.importer import AnyVideos
 from ..formats.pairing import Paths
 from ..review.run_record import RunLike, RunRecord, read_record, run_provenance
@@ -45,27 +48,39 @@ class _Bouts:
     record: RunRecord
     rules: BoutRules
     kaggle: bool
+    keep_labels: bool = False
     rows: list[dict[str, Any]] = field(default_factory=list)
     searched: list[Searched] = field(default_factory=list)
 
-    def add(self, video: Searched, found: Probabilities) -> None:
+    def add(self, video: Searched, found: Probabilities, scored: Video | None = None) -> None:
+        "Take the bouts of `found`, but for the frames in which `scored` has labels."
         learnt, facts = self.record.learnt, found.facts
         usual = learnt.rules(facts.lab_id, facts.fold)
         cuts = {action: self.rules.cut(action, Cut.of(rule)) for action, rule in usual.items()}
         overlapping = [own for own in learnt.overlaps(facts.fold) if not (self.kaggle and own[2])]
         bouts = decode(found.curves, found.times, cuts, facts.undirected, overlapping)
         flags = {"trained_on": facts.trained_on, "out_of_fold": bool(facts.fold)}
-        for behavior, start, stop, p in bouts:
+        sourced = [(bout, "model") for bout in bouts]
+        if scored and (known := known_frames(scored)) and (labels := scored.bouts()) is not None:
+            sourced = with_labels(bouts, scored.by_behavior(labels), known)
+            video = video.model_copy(update={"labelled": [(*b, own) for b, own in known.items()]})
+        for (behavior, start, stop, p), source in sourced:
             row = dict(
                 zip(BOUT_COLUMNS, (facts.video_id, *behavior.names, start, stop), strict=True)
             )
             start_s, stop_s = found.times[[start, stop]].round(4).tolist()
-            row |= {"start_s": start_s, "stop_s": stop_s, "confidence": round(p, 4)}
+            row |= {
+                "start_s": start_s,
+                "stop_s": stop_s,
+                "confidence": round(p, 4),
+                "source": source,
+            }
             self.rows.append(row | flags | facts.names(*behavior[:2]))
-        self.searched.append(_outcome(self.record, video, found, len(bouts)))
+        self.searched.append(_outcome(self.record, video, found, len(sourced)))
 
     def table(self, importing: dict[str, Any] | None) -> pd.DataFrame:
-        columns = [*BOUT_COLUMNS, "start_s", "stop_s", "confidence", "trained_on"]
+        columns = [*BOUT_COLUMNS, "start_s", "stop_s", "confidence"]
+        columns += [*["source"] * self.keep_labels, "trained_on"]
         columns += [*["out_of_fold"] * bool(self.record.learnt.folds), *NAME_COLUMNS]
         bouts = check_bouts(pd.DataFrame(self.rows, columns=columns))
         if self.kaggle:  # a submission has the competition's columns, and nothing else
@@ -99,6 +114,12 @@ def _trained(run: Run | PathLike) -> Run:
     return run
 
 
+_NONE_KEPT = (
+    "There were no labels to keep. Give the dataset, and the --split, that they were added to. "
+    "These videos have none"
+)
+
+
 def _write(bouts: pd.DataFrame, out: PathLike) -> None:
     write_table(bouts, out)
     if provenance := read_provenance(bouts):
@@ -118,6 +139,7 @@ def predict(
     merge_seconds: PerAction = None,
     probabilities: PathLike | None = None,
     kaggle: bool = False,
+    keep_labels: bool = False,
     all_pairs: bool = False,
     device: str | torch.device | None = None,
     progress: bool = True,
@@ -128,7 +150,8 @@ def predict(
 
     `videos` may be a dataset's folder, whose `split` is by default `test`. With `kaggle`, the table
     is a submission: it has `row_id`, and never two actions on one pair and frame.
-    A run with folds gives its own training videos their out-of-fold bouts.
+    A run with folds gives its own training videos their out-of-fold bouts. With `keep_labels`,
+    people's labels stand wherever they scored a behaviour, and `source` is `label` or `model`.
 
     `videos` may also be pose files or their folders. They are read as the training videos were,
     with `importing` as further arguments of `import_files`, such as `fps`, and `films` as its
@@ -139,7 +162,9 @@ def predict(
     """
     run = _trained(run)
     given = {"threshold": threshold, "min_seconds": min_seconds, "merge_seconds": merge_seconds}
-    bouts = _Bouts(run.record, BoutRules.of(run.config.actions, **given), kaggle)
+    bouts = _Bouts(run.record, BoutRules.of(run.config.actions, **given), kaggle, keep_labels)
+    if kaggle and keep_labels:
+        raise DataError("A submission holds predictions only. Leave out --keep-labels or --kaggle.")
     if out is not None:
         check_bouts_path(out)
     importing |= {"split": split, "all_pairs": all_pairs, "device": device, "films": films}
@@ -149,15 +174,21 @@ def predict(
             check_folder(probabilities, [video.video_id for video in search.videos])
         with written_together():
             for video, found in search:
-                bouts.add(video, found)
+                bouts.add(
+                    video, found, search.videos.video(video.video_id) if keep_labels else None
+                )
                 if probabilities is not None:
-                    origin = _origin(search, bouts.searched[-1:])
+                    origin = _origin(
+                        search, [bouts.searched[-1].model_copy(update={"labelled": []})]
+                    )
                     write_probabilities(found.table(run.config.actions), origin, probabilities)
             table = bouts.table(_origin(search, []).importing)
             if out is not None:
                 _write(table, out)
         seen = [one.video_id for one in bouts.searched if one.trained_on and kaggle]
         search.notes["A submission cannot say that these videos were trained on"] += seen
+        if keep_labels and not any(one.labelled for one in bouts.searched):
+            search.notes[_NONE_KEPT] += [one.name or one.video_id for one in bouts.searched]
     return table
 
 # %% ../../nbs/09_behavior/18_predict.ipynb #cdb13dc5

@@ -68,7 +68,9 @@ def _predict(args: Namespace) -> None:
         args.run,
         args.dataset,
         args.out,
-        **given(args, f"split kaggle all_pairs device films lab {POSE_FLAGS} probabilities"),
+        **given(
+            args, f"split kaggle keep_labels all_pairs device films lab {POSE_FLAGS} probabilities"
+        ),
         **rules,
     )
     print(f"Wrote {len(bouts):,} bout{'s' * (len(bouts) != 1)} to {args.out}.")
@@ -103,6 +105,7 @@ def add_commands(commands: Commands) -> None:
     add("--videos", dest="films", metavar="FILE", nargs="+", action="extend", help=text)
     add("--lab", metavar="NAME", help="the pose files' lab, if the model knows several")
     add("--kaggle", action="store_true", help="write a MABe submission")
+    add("--keep-labels", action="store_true", help="give people's labels wherever they watched")
     add("--all-pairs", action="store_true", help="ask about every animal in every role")
     add("--probabilities", metavar="DIR", help="also write every frame's, in a file for each video")
     for flag, (unit, text) in _RULES.items():

@@ -23,6 +23,7 @@ from . import tracking_errors
 from .bouts import Behavior
 from .dataset import BAD_ROW, Dataset, find_splits, videos_and_problems
 from .findings import Audit, Finding, by_place
+from .history import was_added_to
 from .identity import Identity, first_copies, identify
 from .presence import landmarks, without_landmarks
 from .spans import Span, common_spans, merge_spans, runs
@@ -212,7 +213,8 @@ def _count_bouts(video: Video, bouts: _Bouts) -> Counter[str]:
     scored = [(0, 2**53)] if video.scored_frames is None else video.scored_frames
     counts = Counter[str]()
     for one in dict.fromkeys(map(video.canonical, video.labeled)):
-        counts[one.action] += sum(bool(common_spans([s], scored)) for s in bouts.get(one, []))
+        known = common_spans(video.scored_behaviors.get(one, scored), scored)
+        counts[one.action] += sum(bool(common_spans([s], known)) for s in bouts.get(one, []))
     return counts
 
 # %% ../../nbs/04_data/20_audit.ipynb #95c0047c
@@ -302,7 +304,9 @@ def _coverage(split: str, audits: Sequence[_VideoAudit]) -> Iterator[Finding]:
     bare = [
         v for v in videos if not (v.annotation_path.exists() and v.labeled) or v.scored_frames == ()
     ]
-    for video in bare if split == "train" or len(bare) < len(audits) else ():
+    # Where labels are added clip by clip, many a video is rightly without any.
+    in_clips = any(v.suggested or v.audit or (v.scored_frames and was_added_to(v)) for v in videos)
+    for video in bare if (split == "train" or len(bare) < len(audits)) and not in_clips else ():
         problem = "It has no annotation file, no behaviors_labeled or no scored frame."
         yield Finding("unlabelled", problem, video)
     labelled = [one.bouts for one in audits if one.bouts]

@@ -73,7 +73,7 @@ class Behavior(NamedTuple):
 
 # %% ../../nbs/04_data/04_bouts.ipynb #6707b3b5
 BOUT_COLUMNS = ["video_id", "agent_id", "target_id", "action", "start_frame", "stop_frame"]
-_NAMES = ["action", "agent_name", "target_name", "video_name"]
+_NAMES = ["action", "agent_name", "target_name", "video_name", "source"]
 _OPTIONAL = ["row_id", "start_s", "stop_s", "confidence", "trained_on", "out_of_fold", *_NAMES]
 _FLAGS = {  # a spreadsheet saves True and False in its own language
     **dict.fromkeys(["true", "1", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"], True),

@@ -40,6 +40,9 @@ class Searched(Config):
     identity: Identity = {}
     behaviors: list[tuple[int, int, str]] | None = Field(default=None, description="Looked for")
     unlearnt: list[str] = Field(default=[], description="Actions not learnt for its lab")
+    labelled: list[tuple[int, int, str, list[tuple[int, int]]]] = Field(
+        default=[], description="Behaviours, and the frames in which their bouts are people's"
+    )
     n_bouts: int = Field(default=0, description="How many were found")
     trained_on: bool = False
     out_of_fold: bool = False

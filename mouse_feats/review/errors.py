@@ -17,7 +17,9 @@ import pandas as pd
 
 from ..core.errors import DataError
 from ..data.bouts import BOUT_COLUMNS, Behavior
+from ..data.presence import known_frames, picked_frames
 from ..data.spans import Span, common_spans, covered, without
+from .measures import marked_if_biased
 from .study import Study, Trial
 
 # %% ../../nbs/08_review/07_errors.ipynb #bc9557e3
@@ -25,9 +27,9 @@ NOTHING, WRONG_ANIMAL = "(nothing)", "(wrong animal)"
 
 
 def _sides(trial: Trial) -> dict[Behavior, tuple[list[Span], list[Span]]]:
-    "Labelled and predicted spans, in the frames that were scored."
-    scored, truth = trial.video.scored, trial.truth or {}
-    return {b: (truth[b], common_spans(s, scored)) for b, s in trial.found.items() if b in truth}
+    "Labelled and predicted spans, in the frames that were scored for each behaviour."
+    scored, truth = trial.video.scored_for, trial.truth or {}
+    return {b: (truth[b], common_spans(s, scored(b))) for b, s in trial.found.items() if b in truth}
 
 
 def _confused(trial: Trial) -> Iterator[tuple[str, str, float]]:
@@ -71,11 +73,19 @@ def video_score_table(study: Study) -> pd.DataFrame:
     if study.scores is None:
         return pd.DataFrame(columns=columns)
     own, titles = study.scores.counts, {t.video.video_id: t.title for t in study.scored}
-    return own.assign(
+    picked = {
+        (video.video_id, behavior.action)
+        for video in (trial.video for trial in study.scored)
+        for behavior in video.looks_for
+        if picked_frames(video, behavior)
+    }
+    table = own.assign(
+        biased=[key in picked for key in zip(own["video_id"], own["action"], strict=True)],
         video_name=own["video_id"].map(titles),
         f1=2 * own["tp"] / (2 * own["tp"] + own["fp"] + own["fn"]),
         bout_f1_50=2 * own["matched_50"] / (own["true_bouts"] + own["predicted_bouts"]),
-    )[columns]
+    )
+    return marked_if_biased(table[[*columns, "biased"]])
 
 # %% ../../nbs/08_review/07_errors.ipynb #272357fe
 def disagreement_table(study: Study, count: int = 50) -> pd.DataFrame:
@@ -96,11 +106,12 @@ def disagreement_table(study: Study, count: int = 50) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*BOUT_COLUMNS, *facts])
 
 # %% ../../nbs/08_review/07_errors.ipynb #4e3c46a8
-def _stretches(trial: Trial, bouts: pd.DataFrame, seconds: float, count: int) -> Iterator[Any]:
+def _stretches(
+    trial: Trial, bouts: pd.DataFrame, free: list[Span], seconds: float, count: int
+) -> Iterator[Any]:
     video, sure = trial.video, bouts["confidence"].to_numpy(float)
     middle = ((bouts["start_frame"] + bouts["stop_frame"] - 1) // 2).to_numpy()
     doubt = np.minimum(2 * (1 - sure), 1) ** 2
-    free = without([trial.window], () if trial.truth is None else video.scored)
     clock, actions = video.clock, bouts["action"].to_numpy()
     order = np.argsort(middle, kind="stable")
     middle, doubt, sure, actions = middle[order], doubt[order], sure[order], actions[order]
@@ -124,6 +135,20 @@ def _stretches(trial: Trial, bouts: pd.DataFrame, seconds: float, count: int) ->
         yield *place, named, b[k] - a[k], sure[own].min(), doubt[own].sum()
         free = without(free, [span])
 
+# %% ../../nbs/08_review/07_errors.ipynb #4f1b958b
+def _video_stretches(trial: Trial, bouts: pd.DataFrame, seconds: float, count: int) -> list[Any]:
+    known, alike = known_frames(trial.video), defaultdict(list)
+    for names, own in bouts.groupby(BOUT_COLUMNS[1:4]):
+        alike[*known.get(trial.video.canonical(Behavior.parse(*names)), ()),].append(own)
+    found, kept = list[Any](), list[Any]()
+    for scored, parts in alike.items():
+        free = without([trial.window], scored)
+        found += _stretches(trial, pd.concat(parts).sort_index(), free, seconds, count)
+    for row in sorted(found, key=lambda row: -row[-1]):
+        if not any(common_spans([row[2:4]], [other[2:4]]) for other in kept):
+            kept.append(row)
+    return kept
+
 
 def uncertain_table(study: Study, count: int = 20, seconds: float = 20.0) -> pd.DataFrame:
     """The `count` unscored stretches, of up to `seconds`, whose bouts hold the most `doubt`.
@@ -134,7 +159,7 @@ def uncertain_table(study: Study, count: int = 20, seconds: float = 20.0) -> pd.
     if "confidence" in study.bouts:
         trials = {trial.video.video_id: trial for trial in study.trials}
         for _, bouts in study.bouts.dropna(subset="confidence").groupby("video_id"):
-            rows += _stretches(trials[bouts["video_id"].iloc[0]], bouts, seconds, count)
+            rows += _video_stretches(trials[bouts["video_id"].iloc[0]], bouts, seconds, count)
     place = ["video_id", "video_name", "start_frame", "stop_frame", "start_s", "stop_s"]
     columns = [*place, "actions", "bouts", "lowest_confidence", "doubt"]
     table = pd.DataFrame(heapq.nlargest(count, rows, key=lambda row: row[-1]), columns=columns)

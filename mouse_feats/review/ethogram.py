@@ -165,19 +165,15 @@ def plot_ethogram(
         if seconds:
             ax.broken_barh(seconds, (y - height / 2, height), **style)
 
-    unscored = [] if truth is None else without([(0, video.n_frames)], video.scored)
-    unlisted = set(rows) - set(looked_for) if truth is not None and looked_for else set()
+    whole = [(0, video.n_frames)]
+    unscored = [] if truth is None else without(whole, video.scored)
+    unknown = {}  # of each behaviour, in the frames that were scored for others
+    if truth is not None and looked_for:
+        unknown = {behavior: without(video.scored, video.scored_for(behavior)) for behavior in rows}
     for behavior, y in itertools.chain(*(members.items() for members in groups)):
         color = COLORS[actions.index(behavior.action) % len(COLORS)]
-        shaded = [(0, video.n_frames)] if behavior in unlisted else unscored
-        bars(
-            shaded,
-            y,
-            1 + _GAP * (behavior not in unlisted),
-            zorder=0.9,
-            label="_unscored",
-            **_UNSCORED,
-        )
+        for shaded, depth in ((unscored, 1 + _GAP), (unknown.get(behavior, []), 1)):
+            bars(shaded, y, depth, zorder=0.9, label="_unscored", **_UNSCORED)
         # An outline keeps a bout in sight when it is shorter than a pixel.
         bars(true.get(behavior, []), y, 0.84, color=_pale(color), linewidth=0.4, label="_labelled")
         bars(said.get(behavior, []), y, 0.3, color=color, linewidth=0.4, label="_predicted")
@@ -187,7 +183,7 @@ def plot_ethogram(
         keys.append(Patch(color=_pale(_INK), label="labelled"))
     if predicted is not None:
         keys.append(Line2D([], [], color=_INK, lw=3.5, solid_capstyle="butt", label="predicted"))
-    if unscored or unlisted:
+    if unscored or any(unknown.values()):
         keys.append(Patch(label="not scored", **_UNSCORED))
     _label_rows(ax, video, groups)
     _frame(ax, video, keys)

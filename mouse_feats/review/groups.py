@@ -20,8 +20,9 @@ from ..data.dataset import find_splits, load_dataset
 from ..data.facts import column_names, column_values
 from ..data.identity import Identity, same_recording
 from ..data.join import find_video
+from ..data.presence import picked_frames
 from ..data.provenance import Searched
-from ..data.spans import common_spans
+from ..data.spans import common_spans, without
 from ..data.video import Video
 from .measures import animal_table
 from .study import Study, Trial
@@ -107,14 +108,20 @@ def unit_table(study: Study, column: str) -> pd.DataFrame:
 
 def pool_units(animals: pd.DataFrame) -> pd.DataFrame:
     "The `unit_table` of an `animal_table` that has been through `with_groups`."
-    rows = animals.assign(lengths=animals["mean_length_s"].fillna(0) * animals["bouts"])
+    if "biased" in animals and (animals := animals[~animals["biased"]]).empty:
+        raise DataError(
+            "These labels are all from suggested or audited clips, which are no fair sample to "
+            "compare groups on. Report on the table of `predict --keep-labels` instead."
+        )
+    timed = animals["bouts"].where(animals["mean_length_s"].notna(), 0)
+    rows = animals.assign(lengths=animals["mean_length_s"].fillna(0) * timed, timed=timed)
     units = rows.groupby(["action", "group", "unit"])
-    sums = units[["observed_s", "total_s", "bouts", "lengths", "censored"]].sum()
+    sums = units[["observed_s", "total_s", "bouts", "lengths", "timed", "censored"]].sum()
     table = {
         "videos": units["video_id"].nunique(),
         "percent_time": 100 * sums["total_s"] / sums["observed_s"],
         "bouts_per_min": 60 * sums["bouts"] / sums["observed_s"],
-        "mean_length_s": sums["lengths"] / sums["bouts"].where(sums["bouts"] > 0),
+        "mean_length_s": sums["lengths"] / sums["timed"].where(sums["timed"] > 0),
         "latency_s": units["latency_s"].mean(),
         "censored": sums["censored"],
         "coverage": units["coverage"].mean(),
@@ -142,10 +149,11 @@ def _bias(study: Study, column: str) -> dict[Any, tuple[float, int]]:
     for trial in unseen:
         video = trial.video
         for behavior, true in (trial.truth or {}).items():
-            if behavior in trial.found:
-                said = common_spans(trial.found[behavior], video.scored)
+            fair = without(video.scored_for(behavior), picked_frames(video, behavior))
+            if fair and behavior in trial.found:
+                both = (common_spans(spans, fair) for spans in (true, trial.found[behavior]))
                 group, _ = _place(trial, column, trial.actors(behavior))
-                seconds = video.clock.duration(true), video.clock.duration(said)
+                seconds = tuple(map(video.clock.duration, both))
                 rows.append((behavior.action, group, f"here {video.video_id}", *seconds))
     theirs = {
         k: set(column_values(video.row, column).values())

@@ -60,11 +60,18 @@ def _source(study: Study) -> Iterator[str]:
         yield "[Say here how the bouts were found.]"
     else:
         yield model.methods
-        if model.unlearnt:
+        if failed := sorted(model.unlearnt.keys() - {*study.actions}):
             yield (
-                f"Actions that the model failed to learn ({listed(sorted(model.unlearnt), 100)}) "
+                f"Actions that the model failed to learn ({listed(failed, 100)}) "
                 "were left out of all that follows."
             )
+    if study.joined.keeps_labels:
+        yield (
+            f"People's labels took the place of predictions in {study.labelled_share:.1%} of the "
+            "time watched, taken over all behaviours. [Say here who scored them, and how.]"
+        )
+        if alone := sorted({b.action for t in study.trials for b in t.people_only & {*t.found}}):
+            yield f"Where the model did not look for {listed(alone, 100)}, labels alone were used."
     if study.joined.edited:
         yield "The bouts were edited after prediction. [Say here how, and by whom.]"
 
@@ -90,15 +97,26 @@ def _accuracy(study: Study) -> Iterator[str]:
         f"Against the labels of {counted(len(study.scored), 'video')}{which}, the mean frame-wise "
         f"F1{' of the edited bouts' * study.joined.edited} was {scores.mean_f1:.2f}{interval}."
     )
+    if any(trial.video.suggested for trial in study.scored):
+        yield "Some of those labels were of suggested clips, which biases that figure."
 
 # %% ../../nbs/08_review/09_methods.ipynb #011119dd
 def unwatched(study: Study) -> Iterator[str]:
-    "A sentence that says so, if any behaviour was not watched throughout its trial."
+    "Sentences that say so, if any behaviour was not watched throughout its trial."
     if count := sum(any(t.observed(b) != [t.window] for b in t.found) for t in study.trials):
         time = "in which an animal was absent" if by_model(study.joined) else "that nobody scored"
+        if by_model(study.joined) and any(trial.people_only for trial in study.trials):
+            time += ", or that neither the model nor a person watched"
         yield (
             f"Time {time}, in {counted(count, 'video')}, did not count towards "
             f"{'its' if by_model(study.joined) else 'any'} rates, shares or latencies."
+        )
+    if clipped := sorted({b.action for t in study.trials for b in t.found if t.in_clips(b)}):
+        yield f"No length or latency was taken where only clips were scored ({listed(clipped)})."
+    if biased := sorted({b.action for t in study.trials for b in t.found if t.biased(b)}):
+        yield (
+            f"Figures that rest on suggested or audited clips alone ({listed(biased)}) are biased. "
+            "They are marked so in the tables, and were left out of any comparison of groups."
         )
 
 

@@ -75,7 +75,7 @@ def _packed(table: Table, places: dict[int, int], folder: str) -> tuple[Any, Any
     for column in table.columns.split("|"):
         heading, source = column.split(":")
         name, *form = source.split()
-        if frame[name].notna().any():
+        if name in frame and frame[name].notna().any():
             names.append(heading.strip())
             cells.append(_cells(frame, name, *form))
             codes, texts = pd.factorize(np.array(cells[-1], object))
@@ -127,8 +127,11 @@ def _ethogram(study: Study, trial: Trial, names: dict[str, int]) -> dict[str, An
         who = names.setdefault(trial.who(behavior), len(names))
         found = _steps(trial.found[behavior], clock)
         true = _steps(truth[behavior], clock) if behavior in truth else None
-        absent = [] if labels else _steps(without(whole, trial.watched[behavior]), clock)
-        rows.append([who, study.actions.index(behavior.action), found, true, absent])
+        alone = labels or behavior in trial.people_only
+        absent = [] if alone else _steps(without(whole, trial.watched[behavior]), clock)
+        known = trial.watched[behavior] if alone else video.scored_for(behavior)
+        unscored = _steps(without(video.scored, known), clock) if alone or true is not None else []
+        rows.append([who, study.actions.index(behavior.action), found, true, absent, unscored])
     return {
         "title": f"{trial.title}, {video.lab_id}",
         "seconds": clock.duration(whole),

@@ -70,6 +70,7 @@ def cautions(study: Study, tables: _Tables) -> Iterator[str]:
 _MOST_PLOTS = 12
 _AMOUNTS = "Time (s): total_s .1f | Watched (s): observed_s .1f | % of time: percent_time .1f"
 _AMOUNTS += " | Bouts: bouts d | Mean length (s): mean_length_s .2f | Latency (s): latency_s .1f"
+_AMOUNTS += " | Biased: biased"
 _SPAN = "From (s): start_s .1f | To (s): stop_s .1f"
 
 
@@ -176,6 +177,10 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
         text += "The command agree compares two people's labels."
         edits = _disagreements(study, tables, "Differences from the dataset's labels")
         return Section("accuracy", "Accuracy", text, (), edits)
+    if study.joined.keeps_labels:
+        text = "These bouts hold people's labels, and so are not scored against them. For the "
+        text += "model's accuracy, report on bouts that were predicted without --keep-labels."
+        return Section("accuracy", "Accuracy", text)
     if study.scores is None:
         text = "No video here has labels of these actions, so accuracy on these videos is unknown."
         return Section("accuracy", "Accuracy", text)
@@ -186,6 +191,7 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
     each = "Video: video_name | Action: action | Frame F1: f1 .2f | Bout F1: bout_f1_50 .2f"
     each += " | Bouts labelled: true_bouts d | Predicted: predicted_bouts d"
     each += " | Time labelled (s): true_seconds .1f | Predicted (s): predicted_seconds .1f"
+    each += " | Biased: biased"
     notes = ["Bouts match if they overlap by half. Count error is how far off a video's count is."]
     notes += study.scores.to_dict()["notes"]
     shown = scores.assign(p=scores["precision"], r=scores["recall"])

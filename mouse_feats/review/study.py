@@ -25,8 +25,18 @@ from ..core.progress import Progress
 from ..data.bouts import Behavior, read_bouts
 from ..data.dataset import Dataset, open_split
 from ..data.facts import animal_name, fact_text
-from ..data.join import Joined, join_bouts
-from ..data.presence import by_model, landmarks, sought, watched, without_landmarks
+from ..data.join import Joined, from_source, join_bouts
+from mouse_feats.data.presence import (
+    by_model,
+    kept_frames,
+    known_frames,
+    landmarks,
+    people_only,
+    picked_frames,
+    sought,
+    watched,
+    without_landmarks,
+)
 from ..data.provenance import Provenance, read_provenance
 from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.tables import refuse_rows, to_numbers
@@ -60,18 +70,18 @@ def tracked_shares(tracks: Tracks, window: Span) -> dict[int, float]:
 
 def labelled_spans(video: Video) -> dict[Behavior, list[Span]] | None:
     "The scored frames of each behaviour that a person looked for; `None` with no labels."
-    if not (video.labeled and video.scored) or (labels := video.bouts()) is None:
+    if not (known := known_frames(video)) or (labels := video.bouts()) is None:
         return None
     spans = gather_spans(labels, {video.video_id: video.undirected})[video.video_id]
-    scored = video.scored
-    return {b: common_spans(spans.get(b, []), scored) for b in map(video.canonical, video.labeled)}
+    return {b: common_spans(spans.get(b, []), scored) for b, scored in known.items()}
 
 # %% ../../nbs/08_review/04_study.ipynb #63351d5e
 @dataclass(frozen=True, eq=False, repr=False)
 class Trial:
     """For each behaviour that was looked for in `video`, the merged spans that were `found` and
     those that were `watched`, in or out of the `window`. `truth` is its `labelled_spans`, and
-    `coverage` the `tracked_shares` of its animals, which its `objects` are not."""
+    `coverage` the `tracked_shares` of its animals, which its `objects` are not. Behaviours that
+    are `people_only` were watched by no model."""
 
     video: Video
     window: Span
@@ -81,6 +91,7 @@ class Trial:
     truth: dict[Behavior, list[Span]] | None
     coverage: dict[int, float]
     objects: frozenset[int] = frozenset()
+    people_only: frozenset[Behavior] = frozenset()
 
     def times(self, spans: Sequence[Span]) -> NDArray[np.float64]:
         "The starts and stops [spans, 2] of `spans`, in seconds from the start of the trial."
@@ -99,6 +110,18 @@ class Trial:
     def counted(self, behavior: Behavior) -> list[Span]:
         "The bouts of `behavior`, cut to the frames in which it was observed."
         return common_spans(self.found[behavior], self.observed(behavior))
+
+    def biased(self, behavior: Behavior) -> bool:
+        "Whether `behavior` is known in part of the trial only, some of which was picked."
+        if behavior not in self.people_only or (seen := self.observed(behavior)) == [self.window]:
+            return False
+        return bool(common_spans(picked_frames(self.video, behavior), seen))
+
+    def in_clips(self, behavior: Behavior) -> bool:
+        "Whether `behavior` is `biased`, or was never watched for a minute or a fifth of the trial."
+        longest = np.diff(self.times(self.observed(behavior))).max(initial=0)
+        brief = behavior in self.people_only and 0 < longest < min(60, self.seconds / 5)
+        return bool(brief) or self.biased(behavior)
 
     @property
     def title(self) -> str:
@@ -155,12 +178,24 @@ class Study:
         return self.joined.flags(column)
 
     @cached_property
+    def labelled_share(self) -> float:
+        "The share of the time observed, over all behaviours, in which labels were kept."
+        people, total = 0.0, 0.0
+        for trial in self.trials:
+            kept, duration = kept_frames(self.joined, trial.video), trial.video.clock.duration
+            for behavior in trial.found:
+                total += duration(seen := trial.observed(behavior))
+                people += duration(common_spans(seen, kept.get(behavior, [])))
+        return people / total if total else 0.0
+
+    @cached_property
     def scores(self) -> Scores | None:
         "What `score` gives; `None` if no video has labels of these actions, or they are the bouts."
         actions = {b.action for trial in self.trials for b in trial.truth or () if b in trial.found}
         joined = replace(self.joined, notes=(), doubts=())  # the study has said them already
+        own = joined.are_labels or joined.keeps_labels
         # Perhaps only videos that were trained on list these actions.
-        for trained in (False, True) if actions and not joined.are_labels else ():
+        for trained in (False, True) if actions and not own else ():
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(DataError):
                 return score_joined(joined, actions=sorted(actions), include_trained=trained)
         return None
@@ -186,12 +221,15 @@ def bouts_model(bouts: pd.DataFrame | PathLike, run: RunLike | None) -> Provenan
             "out --run, as the bouts say which model it was."
         )
     known = {*own.thresholds, *own.unlearnt}
-    if not noted and (unknown := sorted({*read_bouts(bouts)["action"]} - known)):
+    if noted:
+        return noted
+    table = read_bouts(bouts)
+    if unknown := sorted({*table["action"][~from_source(table, "label")]} - known):
         raise DataError(
             f"{name} is not the model that found these bouts, as it does not know "
             f"{listed(unknown)}. Give the run that `predict` used, or none."
         )
-    return noted or own
+    return own
 
 # %% ../../nbs/08_review/04_study.ipynb #7b27d57f
 _UNCONFIRMED = (
@@ -224,8 +262,9 @@ def _kept(joined: Joined, actions: Sequence[str], undirected: Collection[str]) -
         raise DataError(
             f"{source} has no action '{absent[0]}'. {suggest(absent[0], sorted(known))}"
         )
-    wanted = set(actions or known) - set(model.unlearnt if model else ())
-    return replace(joined, bouts=table[table["action"].isin(wanted)].reset_index(drop=True))
+    failed = table["action"].isin([*model.unlearnt] if model else []) & ~from_source(table, "label")
+    wanted = table["action"].isin(actions or known) & ~failed
+    return replace(joined, bouts=table[wanted].reset_index(drop=True))
 
 # %% ../../nbs/08_review/04_study.ipynb #df077e68
 _Doubts = defaultdict[str, list[Any]]  # the start of a sentence, and the items that end it
@@ -248,6 +287,7 @@ def _trial(
     objects = frozenset(landmarks(tracks, video))
     shares = tracked_shares(without_landmarks(tracks, objects), window)
     mice = {*shares, *objects}
+    alone = frozenset(people_only(joined, video))
     found = {b: spans.get(b, []) for b in asked if b.agent in mice and b.target in mice} | spans
     seen, whole = watched(joined, video, tracks, found), [(0, video.n_frames)]
     unseen = {behavior: without(whole, own) for behavior, own in seen.items()}
@@ -256,7 +296,7 @@ def _trial(
     late = any(own and own[-1][1] > video.n_frames for own in spans.values())
     for doubt, applies in {
         "These videos end before their trials do": short,
-        _WHOLE: foreign and video.labeled and list(video.scored) != whole,
+        _WHOLE: foreign and any(list(video.scored_for(b)) != whole for b in video.looks_for),
         "Untracked animals are left out of these videos": video.labeled and {*asked} - {*found},
         _UNLISTED: (video.labeled or joined.provenance) and {*spans} - {*asked},
         _UNWATCHED: any(without(own, unseen[b]) != own for b, own in spans.items()),
@@ -264,7 +304,8 @@ def _trial(
     }.items():
         doubts[doubt] += [video.video_id] * bool(applies)
     found = dict(sorted(found.items()))
-    return Trial(video, window, undirected, found, seen, labelled_spans(video), shares, objects)
+    truth = labelled_spans(video)
+    return Trial(video, window, undirected, found, seen, truth, shares, objects, alone)
 
 # %% ../../nbs/08_review/04_study.ipynb #402e7423
 _NO_LIST = "These videos list no behaviours, so only what was found in one of them has rows, and "
@@ -304,6 +345,8 @@ def _unknown_actions(joined: Joined, trials: Sequence[Trial], actions: Sequence[
         for behavior in map(trial.video.canonical, trial.video.labeled):
             if (action := behavior.action) in unlearnt or action not in (actions or [action]):
                 continue
+            if behavior in trial.people_only:
+                continue
             if model is None:
                 doubts[_NEVER_FOUND if by_model(joined) else _NO_BOUT] += {action} - found
             elif action not in model.thresholds:
@@ -313,10 +356,14 @@ def _unknown_actions(joined: Joined, trials: Sequence[Trial], actions: Sequence[
                 *trial.objects,
             }:
                 doubts["Left out where the model did not look for them"].append(str(behavior))
+    scored = set[str]()
+    for trial in () if joined.are_labels else trials:
+        scored |= {behavior.action for behavior in trial.people_only & {*trial.found}}
+    doubts["Known only where people scored them, as the model did not look"] += sorted(scored)
     failed = [
         f"The model failed to learn '{action}', which is unknown and left out: {why.rstrip('.')}."
         for action, why in unlearnt.items()
-        if not actions or action in actions
+        if (not actions or action in actions) and action not in scored
     ]
     return [*failed, *_sentences(doubts)]
 

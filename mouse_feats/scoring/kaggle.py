@@ -26,7 +26,7 @@ from ..data.spans import Span
 from ..data.tables import refuse_rows, require_columns, whole_numbers
 from ..data.video import parse_labeled
 from .metrics import count_frames
-from .scores import COUNT_COLUMNS, Scores, gather_spans
+from .scores import COUNT_COLUMNS, Scores, gather_spans, refuse_kept_labels
 
 # %% ../../nbs/06_scoring/02_kaggle.ipynb #3ef3f404
 class _Listing(NamedTuple):
@@ -150,9 +150,9 @@ def _kaggle_scores(
 # %% ../../nbs/06_scoring/02_kaggle.ipynb #6f0bcafc
 def _in_dataset_terms(videos: Dataset, bouts: pd.DataFrame | PathLike) -> pd.DataFrame:
     table = read_bouts(bouts)
-    if read_provenance(bouts) is None and "video_name" not in table:
+    if read_provenance(bouts) is None and not {"video_name", "source"} & {*table}:
         return table
-    joined = join_bouts(videos, bouts, warn=False)
+    refuse_kept_labels(joined := join_bouts(videos, bouts, warn=False))
     for doubt in joined.doubts:
         if doubt not in joined.left_out:  # this metric leaves no labelled video out
             _warn(doubt)

@@ -132,7 +132,7 @@ function ethogram(index, [from, to], marked) {
   add("text", {y: 18, "font-weight": 600, "font-size": 14}, short(video.title, 60));
   const keys = [["bout", 6, "#333"], ...video.labelled ? [["label", 14, "#bbb"]] : []];
   const unscored = seconds(video.unscored), outside = seconds(video.outside);
-  const unlisted = video.labelled && video.rows.some(row => !row[3]);
+  const unlisted = video.rows.some(row => (video.labelled && !row[3]) || row[5].length);
   if (unscored.length || unlisted) keys.push(["not scored", 14, "#eef0f2"]);
   if (video.rows.some(row => row[4].length)) keys.push(["animal absent", 14, "#f3dde3"]);
   if (outside.length) keys.push(["outside trial", 14, "#f6ead0"]);
@@ -155,7 +155,7 @@ function ethogram(index, [from, to], marked) {
   add("text", {x: LEFT - 24, y: bottom + 18, "text-anchor": "end", class: "faint"}, "Time (s)");
   if (marked) band(marked, {class: "marked", fill: "none", stroke: "#222", "stroke-dasharray": 4});
 
-  video.rows.forEach(([who, action, found, truth, absent], k) => {
+  video.rows.forEach(([who, action, found, truth, absent, unknown], k) => {
     const y = heights[k], name = data.actions[action], animals = data.names[who];
     const fill = data.colors[action % data.colors.length];
     if (!k || who !== video.rows[k - 1][0]) {
@@ -166,6 +166,7 @@ function ethogram(index, [from, to], marked) {
     add("text", {x: LEFT - 8, y: y + 4, "text-anchor": "end"},
       short(name, 16), svg("title", {}, name));
     if (video.labelled && !truth) bar([from, to], y, pitch, {fill: "#eef0f2"});
+    for (const span of seconds(unknown)) bar(span, y, pitch, {fill: "#eef0f2", class: "unknown"});
     for (const span of seconds(absent)) bar(span, y, pitch, {fill: "#f3dde3", class: "absent"});
     const clips = data.clips.filter(clip => clip.video === index && clip.row === k);
     const opens = clip => clip ? {class: "clip", onclick: () => play(clip)} : {};
