@@ -45,6 +45,14 @@ def _train(args: Namespace) -> None:
     show(args, result, format_train(result))
 
 
+def _labeling(args: Namespace) -> None:
+    "Score models that learn from a share of the labels, in suggested clips and in random ones."
+    from mouse_feats.bench.labeling import bench_labeling, format_labeling
+
+    result = bench_labeling(args.dataset, args.device, **given(args, "percents seeds steps"))
+    show(args, result, format_labeling(result))
+
+
 def _video(args: Namespace) -> None:
     "Time the video reader beside OpenCV and an FFmpeg pipe."
     from mouse_feats.bench.video import bench_video, format_video
@@ -78,6 +86,13 @@ def add_commands(commands: Commands) -> None:
     add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
     add("--run", metavar="RUN", help="our model, plain or with folds (default: train a plain one)")
     add_command(parts, "decode", _decode, "bench decode", "json")
+    add = add_command(
+        parts, "labeling", _labeling, "bench labeling", "steps device json"
+    ).add_argument
+    add("dataset", metavar="DATASET", nargs="?", help="with labels to answer (default: simulated)")
+    text = "how much is labelled after each round (default: 2.5 5 10 20)"
+    add("--percents", metavar="P", type=float, nargs="+", help=text)
+    add("--seeds", metavar="N", type=int, help="how many times to start afresh (default: 3)")
     add = add_command(parts, "video", _video, "bench video videos/*.mp4", "json").add_argument
     add("videos", metavar="VIDEOS", nargs="*", help="video files (default: a simulated one)")
     add("--repeats", metavar="N", type=int, default=1, help="take the median of N runs")

@@ -32,7 +32,7 @@ def frames_within(spans: Sequence[Span], edges: NDArray[np.int64]) -> NDArray[np
     ends = np.reshape(merge_spans([(-1, 0), *spans]), (-1, 2))
     after = np.diff(ends)[:, 0].cumsum()
     counts = np.stack([after - np.diff(ends)[:, 0], after], 1)
-    return np.diff(np.interp(edges, ends.ravel(), counts.ravel())).round()
+    return np.asarray(np.diff(np.interp(edges, ends.ravel(), counts.ravel())).round())
 
 # %% ../../nbs/10_labeling/00_candidates.ipynb #9ca39755
 def behaviors_wanted(
@@ -54,14 +54,15 @@ _KINDS = {True: ("solo", None), False: ("directed", "undirected", None)}
 def _subjects(wanted: Sequence[Behavior], kinds: Mapping[str, Kind | None]) -> list[Clip]:
     "Everybody, each agent and each pair, from the widest to the narrowest."
     pairs = sorted({b[:2] for b in wanted if kinds[b.action]})
-    agents = {mouse for b in wanted for mouse in b[: 1 + (kinds[b.action] == "undirected")]}
+    agents = {b.agent for b in wanted}
+    agents |= {b.target for b in wanted if kinds[b.action] == "undirected"}
     everybody = [Clip(0, 0)] * (len(agents) <= 2)
     return [*everybody, *(Clip(0, 0, a) for a in sorted(agents)), *(Clip(0, 0, *p) for p in pairs)]
 
 
 def _named(subject: Clip, covered: Sequence[Behavior]) -> Clip:
     "`subject`, with the agent and the target that all the behaviours it has `covered` share."
-    agents, targets = ({behavior[k] for behavior in covered} for k in (0, 1))
+    agents, targets = {b.agent for b in covered}, {b.target for b in covered}
     if len(agents) > 1:
         return subject
     return Clip(0, 0, agents.pop(), targets.pop() if len(targets) == 1 else None)
@@ -84,7 +85,7 @@ def open_clips(
     for _, alike in itertools.groupby(_subjects(wanted, kinds), lambda s: s.count(None)):
         offered = np.zeros_like(waiting)
         for subject in alike:
-            rows = np.flatnonzero([*map(subject.covers, wanted, undirected)])
+            rows = np.flatnonzero([*map(subject.covers, wanted, undirected)]).tolist()
             useful = waiting[rows].any(0) if subject.agent else waiting[rows].all(0)
             if (free := useful & ~scored[rows].any(0)).any():
                 name = _named(subject, [wanted[k] for k in rows])

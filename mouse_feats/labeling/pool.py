@@ -54,7 +54,9 @@ def _opinions(
         rule = Rule() if rules[behavior.action].unlearnt else rules[behavior.action]
         chance = np.nan_to_num(calibrated(raw.pop(behavior), rule, run.config, video, present))
         curves = np.stack([chance, doubt(chance, rule.threshold)])[:, : edges[-1]]
-        found[behavior] = np.add.reduceat(curves, edges[:-1], 1) / np.float32(np.diff(edges))
+        found[behavior] = (np.add.reduceat(curves, edges[:-1], 1) / np.diff(edges)).astype(
+            np.float32
+        )
     return found
 
 # %% ../../nbs/10_labeling/02_pool.ipynb #83bd4059
