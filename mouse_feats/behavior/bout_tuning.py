@@ -104,7 +104,7 @@ def _best_shape(
         labs, tally = held.blurred(action, hz * blur), Tally()
         for lab, seen in labs.items():
             tally.add(lab, action, *seen)
-        tuning, passed = fit_tuning(tally, [action], hz), {}
+        tuning, passed = fit_tuning(tally, [action], hz, [action] * scale.in_clips), {}
         for lab, (said, _) in labs.items():
             rule = tuning.rules(lab)[action]
             passed[lab] = rule.probabilities(said) >= rule.threshold
@@ -126,7 +126,7 @@ def tune(
     shapes = {action: _best_shape(held, action, own, config) for action, own in scales.items()}
     hz = config.features_config.hz
     tally = held.tally({action: hz * shape["blur_seconds"] for action, shape in shapes.items()})
-    tuning = fit_tuning(tally, [*scales], hz)
+    tuning = fit_tuning(tally, [*scales], hz, [a for a, own in scales.items() if own.in_clips])
     for rules in (tuning.pooled, *tuning.labs.values()):
         rules |= {action: rule.model_copy(update=shapes[action]) for action, rule in rules.items()}
     return tuning, tally

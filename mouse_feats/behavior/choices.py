@@ -15,7 +15,7 @@ import numpy as np
 from scipy.stats import CensoredData, ecdf
 
 from .config import TrainConfig
-from .labels import VideoLabels
+from .labels import VideoLabels, scored_in_clips
 from ..core.config import Config
 from ..data.spans import common_spans, merge_spans, without
 
@@ -37,6 +37,7 @@ class TimeScale(NamedTuple):
     short_bout: float = 0
     short_gap: float = 0
     n_bouts: int = 0
+    in_clips: bool = False  # whether it was scored a few seconds at a time
 
 # %% ../../nbs/09_behavior/03_choices.ipynb #63a90a6e
 def _time_scale(labels: Sequence[VideoLabels], action: str) -> TimeScale:
@@ -59,7 +60,8 @@ def _time_scale(labels: Sequence[VideoLabels], action: str) -> TimeScale:
 
 def time_scales(labels: Sequence[VideoLabels], actions: Sequence[str]) -> dict[str, TimeScale]:
     "The time scale of each of `actions`."
-    return {action: _time_scale(labels, action) for action in actions}
+    clipped = scored_in_clips(labels)
+    return {a: _time_scale(labels, a)._replace(in_clips=a in clipped) for a in actions}
 
 # %% ../../nbs/09_behavior/03_choices.ipynb #cfd48b2b
 def _rate(labels: Sequence[VideoLabels], actions: Sequence[str]) -> float:
@@ -78,6 +80,8 @@ def choose_settings(config: TrainConfig, labels: Sequence[VideoLabels]) -> Train
         "batch_size": 16 * min(round(math.sqrt(hours)), 8),
         "weight_decay": round(min(0.018 / config.lr, 3) / hours, 3),
     }
+    if seconds < 3600 and scored_in_clips(labels):
+        chosen["steps"] = 50 * max(math.ceil(5 * math.sqrt(seconds / 3600)), 3)
     model = {"gates": round(8 / hours, 2), "members": -(-config.model.members // config.folds)}
     chosen = _unset(config, chosen) | {"model": _unset(config.model, model)}
     samples = 4 * 2 ** max(config.model.depth, 5)  # twice what the network sees to each side

@@ -9,7 +9,7 @@ __all__ = ['Split', 'group_videos', 'cross_folds', 'hold_out', 'divide', 'known_
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise
 
@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .config import TrainConfig
-from .labels import Timeline, VideoLabels
+from .labels import Timeline, VideoLabels, scored_in_clips
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..data.facts import animals_in, column_names, column_values, linked
-from ..data.spans import common_spans, merge_spans, without
+from ..data.spans import Span, common_spans, merge_spans, without
 from ..review.run_record import MAYBE_KNOWN_ANIMALS
 
 # %% ../../nbs/09_behavior/20_folds.ipynb #287a8556
@@ -123,10 +123,11 @@ def hold_out(
 ) -> Split:
     "Videos to train on, and about `share` of them to tune on, with `groups` kept together."
     if len(set(groups)) == 1:
-        return _hold_out_blocks(labels, actions, share)
+        return _hold_out_blocks(labels, actions, share, groups, {})
     amounts = _amounts(labels, actions, groups, stratify_by)
     free = ~np.isin(np.arange(len(amounts)), list(barred))
-    count = min(max(round(float(free.mean()) / share), 2), int(free.sum()))
+    least = 1 if scored_in_clips(labels) else 2  # or each round would halve what is held out
+    count = min(max(round(float(free.mean()) / share), least), int(free.sum()))
     folds = np.full(len(amounts), -1)
     folds[free] = _balanced_folds(amounts[free], count)
 
@@ -161,26 +162,50 @@ def hold_out(
 _BLOCKS, _GAP_SECONDS = 12, 2
 
 
-def _hold_out_blocks(labels: Sequence[VideoLabels], actions: Sequence[str], share: float) -> Split:
-    one = labels[0]
-    first, last = one.scored[0][0], one.scored[-1][1]
+def _blocks(one: VideoLabels, in_clips: bool) -> list[VideoLabels]:
+    "The blocks that have labels. Their edges stay where they are as clips are added."
+    first, last = (0, one.video.n_frames) if in_clips else (one.scored[0][0], one.scored[-1][1])
     edges = np.linspace(first, last, _BLOCKS + 1).round().astype(int).tolist()
     blocks = [tuple(common_spans(one.scored, [span])) for span in pairwise(edges)]
-    pieces = [replace(one, scored=spans) for spans in blocks if spans]
+    return [replace(one, scored=spans) for spans in blocks if spans]
+
+
+def _apart(one: VideoLabels, held: Sequence[Span]) -> VideoLabels:
+    extent = one.scored[-1][1] - one.scored[0][0]
+    gap = min(round(_GAP_SECONDS * one.video.fps), extent // (4 * _BLOCKS))
+    return replace(one, scored=(*without(one.scored, [(a - gap, b + gap) for a, b in held]),))
+
+# %% ../../nbs/09_behavior/20_folds.ipynb #67e264ca
+def _hold_out_blocks(
+    labels: Sequence[VideoLabels],
+    actions: Sequence[str],
+    share: float,
+    groups: Sequence[int],
+    trained: Mapping[int, Sequence[Span]],
+) -> Split:
+    "Blocks of each group's first video are held out, if possible none with `trained` frames."
+    firsts = {group: labels[groups.index(group)] for group in groups}
+    in_clips, ids = bool(scored_in_clips(labels)), [one.video.video_id for one in firsts.values()]
+    pieces = [piece for one in firsts.values() for piece in _blocks(one, in_clips)]
     if len(pieces) < 2:
-        raise DataError(f"Video {one.video.video_id} has too few scored frames. Label more.")
-    _, held = hold_out(pieces, actions, share, range(len(pieces)))
-    tuning = merge_spans(span for piece in held for span in piece.scored)
-    gap = min(round(_GAP_SECONDS * one.video.fps), (last - first) // (4 * _BLOCKS))
-    apart = without([(first, last)], [(start - gap, stop + gap) for start, stop in tuning])
+        raise DataError(f"Video {ids[0]} has too few scored frames. Label more.")
+    met = [bool(common_spans(p.scored, trained.get(p.video.video_id, ()))) for p in pieces]
+    barred = [] if all(met) else np.flatnonzero(met).tolist()
+    _, held = hold_out(pieces, actions, share, range(len(pieces)), barred=barred)
+    tuning = {
+        group: merge_spans(span for p in held if p.video is one.video for span in p.scored)
+        for group, one in firsts.items()
+    }
+    few = f"video {ids[0]} has" if len(ids) == 1 else f"videos {listed(ids)} have"
     warnings.warn(
-        f"Only video {one.video.video_id} has labels, so validation uses separated blocks of its "
-        "time. Expect a lower score on other videos, and label a second one.",
+        f"Only {few} labels, so validation uses separated blocks of time. Expect a lower score on "
+        "other videos, and label more of them.",
         DataWarning,
         stacklevel=4,
     )
-    fitted = [replace(own, scored=tuple(common_spans(own.scored, apart))) for own in labels]
-    return [own for own in fitted if own.scored], [replace(one, scored=tuple(tuning))]
+    fitted = [_apart(one, tuning[group]) for one, group in zip(labels, groups, strict=True)]
+    tuned = [replace(firsts[group], scored=(*spans,)) for group, spans in tuning.items() if spans]
+    return [one for one in fitted if one.scored], tuned
 
 # %% ../../nbs/09_behavior/20_folds.ipynb #94ea70f0
 def _groupings(
@@ -206,10 +231,18 @@ def divide(
     config: TrainConfig,
     tracks: Sequence[Hashable],
     seen: Collection[int] = (),
+    trained: Mapping[int, Sequence[Span]] | None = None,
 ) -> list[Split]:
-    "The sides of each fold, or of the one hold-out. Videos with equal `tracks` are copies."
+    """The sides of each fold, or of the one hold-out. Videos with equal `tracks` are copies.
+    Of the videos `seen`, those in `trained` were trained on in only those frames."""
     actions, strata = config.actions, config.stratify_by
     asked = group_videos(labels, tracks, config.group_by)
+    few = len({*tracks}) <= 3 and config.folds == 1 and not (config.group_by or strata)
+    if few and scored_in_clips(labels) >= {*actions}:
+        met = {one.video.video_id: one.scored for one in labels if one.video.video_id in seen}
+        return [
+            _hold_out_blocks(labels, actions, config.held_out, asked, met | {**(trained or {})})
+        ]
 
     def split(groups: Sequence[int], barred: Collection[int] = ()) -> list[Split]:
         if config.folds > 1:

@@ -35,7 +35,9 @@ class LabelledWindows(Sequence[dict[str, Any]]):
         self.windows, self.timeline, self.config = windows, timeline, config
         self.rows = slice(get_rank(), None, get_world_size())
         seconds = timeline.stretch_seconds[:, None]
-        scored = seconds * (timeline.states != UNKNOWN).any(1, keepdims=True)
+        known = timeline.states != UNKNOWN
+        # Or an action that has only a few clips, among hours of others, would seldom meet a "no".
+        scored = seconds * np.where(timeline.in_clips, known, known.any(1, keepdims=True))
         evenly, by_action = (
             (amounts / np.maximum(amounts.sum(0), 1e-12)).mean(1)
             for amounts in (scored, seconds * (timeline.states == 1))

@@ -84,7 +84,9 @@ class Run:
             lines.append(f"{action:<{width}}  {cut:>9}  {f1:>11}")
         held = f"{len(learnt.held_out_videos)} held out"
         if set(learnt.held_out_videos) & set(learnt.trained_videos):
-            data, held = "one video", "separated blocks of its time"
+            one = len(learnt.identities) <= 1
+            data = "one video" if one else data
+            held = f"separated blocks of {'its' if one else 'their'} time"
         lines.append(f"Trained on {data}. Thresholds were tuned on {held}, so F1 is optimistic.")
         return "\n".join(lines + [f"Note: {note}" for note in caveats(learnt)])
 

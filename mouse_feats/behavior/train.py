@@ -21,7 +21,13 @@ from .choices import time_scales
 from .config import TrainConfig
 from .folds import Split, divide, known_animals
 from .footprint import check_training
-from .labels import Timeline, VideoLabels, find_overlaps, teaching_frames
+from mouse_feats.behavior.labels import (
+    Timeline,
+    VideoLabels,
+    find_overlaps,
+    scored_in_clips,
+    teaching_frames,
+)
 from .network import BehaviorNetwork
 from .own_code import MakeFeatures, MakeNetwork, OwnCode
 from mouse_feats.behavior.pipeline import (
@@ -51,6 +57,8 @@ from mouse_feats.data.provenance import (
     read_provenance,
     write_provenance,
 )
+from ..data.spans import Span, common_spans, merge_spans
+from ..data.tracks import MAX_FRAMES
 from ..data.video import Video
 from mouse_feats.review.run_record import (
     Fold,
@@ -81,6 +89,7 @@ def _splits(
     data: TrainingData,
     identities: Mapping[int, Identity],
     seen: Sequence[int],
+    trained: Mapping[int, list[Span]],
     old: Mapping[str, Any] | None,
 ) -> list[Split]:
     copies = first_copies([*identities.values()])
@@ -91,7 +100,7 @@ def _splits(
             [one for one in data.labels if one.video.video_id in held],
         )
         for held in resumed.get("the held-out videos", [])
-    ] or divide(data.labels, data.config, copies, seen)
+    ] or divide(data.labels, data.config, copies, seen, trained)
 
 # %% ../../nbs/09_behavior/24_train.ipynb #a56d4fca
 @dataclass(frozen=True)
@@ -131,7 +140,8 @@ def _plan(
     if start:
         start.check(config, seen)
     old = on_rank_zero(lambda: resumed_data(job))
-    splits = _splits(data, identities, seen, old)
+    trained = start.trained_frames(identities) if start else {}
+    splits = _splits(data, identities, seen, trained, old)
     data, proportions = data.measured(_ids(data.labels if job.folds else splits[0][0]))
     checksums = on_rank_zero(lambda: data_identity(data, old)) | {
         "the held-out videos": [_ids(held) for _, held in splits],
@@ -214,6 +224,7 @@ def _describe(data: TrainingData, plan: _Plan) -> dict[str, Any]:
     "The fields of a `TrainingRecord` that come from the videos."
     labels, parts = data.labels, data.config.features_config.bodyparts
     fitted, held = (labels, []) if data.config.folds > 1 else plan.splits[0]
+    blocks = not {*_ids(fitted)}.isdisjoint(_ids(held))
     directed = {
         b.action for one in labels for b in one.bouts if b.action not in one.video.undirected
     }
@@ -235,19 +246,31 @@ def _describe(data: TrainingData, plan: _Plan) -> dict[str, Any]:
         "casts": [[*names] for names in casts if names and {*map(str.casefold, names)} <= roles],
         "trained_videos": _ids(fitted),
         "held_out_videos": _ids(held),
+        "trained_frames": {k: [] for k in _ids(held) if blocks}
+        | {one.video.video_id: [*one.scored] for one in fitted if blocks},
         "identities": plan.identities,
+        "in_clips": sorted(scored_in_clips(labels)),
+        "suggested": sorted(
+            {b.action for one in held or labels for b in one.bouts if one.suggested(b)}
+        ),
         "known_animals": known_animals(labels, plan.splits),
     }
 
 # %% ../../nbs/09_behavior/24_train.ipynb #976f020c
-def _inherit(learnt: TrainingRecord, start: WarmStart, seen: Sequence[int]) -> None:
-    earlier = start.run.learnt
+def _inherit(learnt: TrainingRecord, start: WarmStart, plan: _Plan) -> None:
+    earlier, seen = start.run.learnt, plan.seen
     new = [identity for k, identity in learnt.identities.items() if k not in seen]
     met = [*earlier.inherited, *earlier.identities.values()]
     learnt.inherited = [old for old in met if not any(same_recording(old, own) for own in new)]
     learnt.checksums = earlier.checksums
     learnt.started_from = "train" if start.run.config.actions else "pretrain"
-    learnt.tuned_on_seen = not {*seen}.isdisjoint(learnt.held_out_videos)
+    before = {k: [(0, MAX_FRAMES)] for k in seen} | start.trained_frames(plan.identities)
+    for k, spans in learnt.trained_frames.items():
+        learnt.trained_frames[k] = merge_spans(spans + before.get(k, []))
+    held = [] if learnt.folds else plan.splits[0][1]
+    learnt.tuned_on_seen = any(
+        common_spans(o.scored, before.get(o.video.video_id, [])) for o in held
+    )
     if learnt.tuned_on_seen:
         note = f"{start.name} was trained on every video that could be held out, so thresholds are "
         warnings.warn(f"{note}tuned on such. Label new videos.", DataWarning, stacklevel=3)
@@ -335,7 +358,7 @@ def train(
 
         learnt = TrainingRecord(**tuned, **_describe(data, plan))
         if start:
-            _inherit(learnt, start, plan.seen)
+            _inherit(learnt, start, plan)
         networks = [trained for trained, _ in folds]
         run = Run(data.config, data.windows.lookup.vocabularies, networks, learnt)
         return replace(run, learnt=on_rank_zero(lambda: _save(run, dataset, job, progress)))

@@ -9,7 +9,7 @@ __all__ = ['WarmStart']
 import functools
 import itertools
 import zlib
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from .run import Run, read_run, recognise
 from .version_1 import checksums
 from ..core.errors import DataError, listed
 from ..core.files import PathLike
+from ..data.identity import Identity, same_recording
+from ..data.spans import Span
 from ..data.video import Video
 from ..lookup.lookup import FeaturesLookup
 from ..lookup.vocabularies import MOUSE_FIELDS, Vocabularies
@@ -74,6 +76,16 @@ class WarmStart:
             if met and not (one and unseen_by == 0):
                 found.append(video.video_id)
         return found
+
+    def trained_frames(self, identities: Mapping[int, Identity]) -> dict[int, list[Span]]:
+        "For each of these videos that the run held out blocks of, the frames that it trained on."
+        learnt = self.run.learnt
+        return {
+            video_id: spans
+            for old, spans in learnt.trained_frames.items()
+            for video_id, identity in identities.items()
+            if same_recording(identity, learnt.identities[old])
+        }
 
     def check(self, config: TrainConfig, seen: Collection[int]) -> None:
         "Refuse a foreign skeleton, and folds of videos that the run has `seen`."

@@ -7,7 +7,7 @@ __all__ = ['smooth', 'context', 'evidence', 'Tally', 'fit_tuning']
 
 # %% ../../nbs/09_behavior/07_tuning.ipynb #a96c55aa
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,6 +122,7 @@ def _failure(passed: _Counts, every: _Counts, hz: float) -> str:
 
 # %% ../../nbs/09_behavior/07_tuning.ipynb #984d16d6
 _SECONDS_TO_TRUST = 30  # of an action, for a lab's own threshold to count as much as the pooled
+_UNPROVEN_THRESHOLD = 0.25  # a network that has met few examples is slow to say yes
 
 
 def _fit_lab_rule(counts: _Counts, hz: float, pooled: Rule) -> Rule:
@@ -134,8 +135,10 @@ def _fit_lab_rule(counts: _Counts, hz: float, pooled: Rule) -> Rule:
     return rule
 
 
-def fit_tuning(tally: Tally, actions: Sequence[str], hz: float) -> Tuning:
-    "The rules of `actions`, from a `tally` of samples at `hz`."
+def fit_tuning(
+    tally: Tally, actions: Sequence[str], hz: float, in_clips: Collection[str] = ()
+) -> Tuning:
+    "The rules of `actions`, from a `tally` of samples at `hz`. Some were scored `in_clips`."
     tuning = Tuning(pooled={action: Rule() for action in actions})
     for action in filter(tally.of, actions):
         labs = tally.of(action)
@@ -145,4 +148,10 @@ def fit_tuning(tally: Tally, actions: Sequence[str], hz: float) -> Tuning:
             tuning.labs.setdefault(lab, {})[action] = _fit_lab_rule(labs[lab], hz, pooled)
         passed, every = tally.passing(tuning, action), tally.passing(tuning, action, 0)
         pooled.unlearnt = _failure(passed, every, hz)
+    for action in in_clips:
+        seconds = sum(counts[1].sum() for counts in tally.of(action).values()) / hz
+        if not seconds or (tuning.pooled[action].unlearnt and seconds < _SECONDS_TO_TRUST):
+            tuning.pooled[action] = Rule(threshold=_UNPROVEN_THRESHOLD, unproven=True)
+            for rules in tuning.labs.values():
+                rules.pop(action, None)
     return tuning

@@ -38,6 +38,7 @@ class Rule(Config):
     min_seconds: float = Field(default=0, ge=0)
     merge_seconds: float = Field(default=0, ge=0)
     unlearnt: str = Field(default="", description="Why the action gets no bouts, if it gets none")
+    unproven: bool = Field(default=False, description="Clips show neither skill nor its lack")
 
     def probabilities(self, evidence: NDArray[np.float32]) -> NDArray[np.float32]:
         "The chance that each sample is true, from its logit and context [2, samples]."
@@ -93,10 +94,13 @@ class TrainingRecord(Config):
     casts: list[list[str]] = Field(default=[], description="Names of roles, in their order")
     trained_videos: list[int] = []
     held_out_videos: list[int] = []
+    trained_frames: dict[int, list[tuple[int, int]]] = Field(default={}, description="If in blocks")
     identities: dict[int, Identity] = Field(default={}, description="Of all those videos")
     inherited: list[Identity] = Field(default=[], description="Met by the run that it started from")
     checksums: list[str] = Field(default=[], description="Of the videos that version 1 met")
     known_animals: str = Field(default="", description="What to say with its score, if anything")
+    in_clips: list[str] = Field(default=[], description="Actions scored a few seconds at a time")
+    suggested: list[str] = Field(default=[], description="Actions scored on suggested clips")
     tuned_on_seen: bool = Field(default=False, description="By the run that it started from")
 
     @property
@@ -140,7 +144,7 @@ def note_failures(learnt: TrainingRecord) -> None:
     for action, rule in learnt.tuning.pooled.items():
         reasons = [tuning.pooled[action].unlearnt for tuning in tunings]
         reasons[1:] = [f"in some folds {reason}" for reason in reasons[1:] if reason]
-        if f1.get(action, 1) < LEAST_SKILL:
+        if f1.get(action, 1) < LEAST_SKILL and not rule.unproven:
             reasons.append(f"its held-out F1 is {f1[action]:.2f}")
         rule.unlearnt = next(filter(None, reasons), "")
 
@@ -156,6 +160,18 @@ def caveats(learnt: TrainingRecord) -> list[str]:
         if action not in failed
     ]
     said += ["What was not learnt gets no bouts, and is unknown."] * bool(said)
+    if unproven := [
+        a for a, own in learnt.tuning.pooled.items() if own.unproven and a not in failed
+    ]:
+        said.append(
+            f"The held-out clips are too few to show that the model has learnt {', '.join(unproven)}, "
+            "so a default threshold is used. Check those bouts, and label more."
+        )
+    if learnt.suggested:
+        said.append(
+            f"Scores of {', '.join(learnt.suggested)} come from suggested clips, and are biased: "
+            "such clips are no fair sample of the videos, as an audit is."
+        )
     if learnt.tuned_on_seen:
         said.append("Thresholds were tuned on videos that the earlier model was trained on.")
     return said + [learnt.known_animals] * bool(learnt.known_animals)
@@ -237,6 +253,8 @@ def _training(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str]:
         f"{settings['steps']} steps of {settings['batch_size']} windows (seed {settings['seed']}) "
         f"on {videos} labelled video{'s' * (videos != 1)}.",
     ]
+    if learnt.in_clips:
+        said.append(f"Labels of {', '.join(learnt.in_clips)} were given in short clips.")
     if any(settings.get("damage", {}).values()):
         said.append("Training windows were augmented with simulated tracking errors.")
     if count := learnt.own_features:
@@ -273,7 +291,7 @@ def _evaluation(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str
         held = len(learnt.held_out_videos)
         where = f"{held} further video{'s' * (held != 1)}"
         if {*learnt.held_out_videos} & {*learnt.trained_videos}:
-            where = "held-out stretches of the same video"
+            where = "held-out stretches of the same video" + "s" * (len(learnt.identities) > 1)
         untuned = ", ".join(a for a in settings["actions"] if a not in learnt.held_out_f1)
         default = [f"Those had no {untuned}, which kept a default threshold."] * bool(untuned)
         return [f"{tuned}, on {where}.", *apart, *default]
