@@ -122,8 +122,15 @@ def test_any_additions_and_undos_equal_a_model_of_frames(steps):
                     with pytest.raises(mf.DataError, match="has none of the actions"):
                         mf.add_labels(*call, actions=actions, **FLAGS)
                 else:
-                    mf.add_labels(*call, actions=actions, **FLAGS)
-                    models.append(added(models[-1], bouts, clips, actions))
+                    after, refusal = added(models[-1], bouts, clips, actions), ""
+                    try:
+                        mf.add_labels(*call, actions=actions, **FLAGS)
+                        models.append(after)
+                    except mf.DataError as error:
+                        refusal = str(error)
+                    if refusal:  # it could only have erased labels
+                        assert "do not look for" in refusal
+                        assert after == added(models[-1], [], clips, actions)
             elif len(models) > 1:
                 mf.undo_labels(videos)
                 models.pop()
@@ -159,8 +166,8 @@ def test_a_fresh_video_takes_the_kinds_of_its_actions(tmp_path):
 
 
 def test_bouts_that_are_not_taken_are_named(tmp_path):
-    bouts = table([(1, Behavior(1, 1, "dig"), (0, 4))])
-    with pytest.warns(mf.DataWarning, match="1 bouts .* not added.*mouse1,self,dig"):
+    bouts = table([(1, Behavior(1, 1, action), (0, 4)) for action in ("dig", "rear")])
+    with pytest.warns(mf.DataWarning, match="1 bout.* not added.*mouse1,self,dig"):
         mf.add_labels(make(tmp_path), bouts, clip_table([(1, (None, None), (0, 9))]))
 
 
@@ -215,3 +222,12 @@ def test_a_bad_clip_changes_nothing(tmp_path, change, said):
     with pytest.raises(mf.DataError, match=said):
         mf.add_labels(videos, None, clip_table([(2, (None, None), (0, 5))]).assign(**change))
     assert states(mf.load_dataset(tmp_path)) == first_model()
+
+
+def test_bouts_of_a_new_action_alone_do_not_erase_the_others(tmp_path):
+    make(tmp_path)
+    before = mf.load_dataset(tmp_path, "train").bouts()
+    dig = table([(1, Behavior(1, 1, "dig"), (6, 9))])
+    with pytest.raises(mf.DataError, match="--actions dig"):
+        mf.add_labels(tmp_path, dig, clip_table([(1, (None, None), (0, 20))]), solo="dig")
+    assert mf.load_dataset(tmp_path, "train").bouts().equals(before)

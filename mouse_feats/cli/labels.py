@@ -39,9 +39,10 @@ def _add(args: Namespace) -> None:
 
     flags = given(args, "actions by solo undirected split")
     last = label_history(add_labels(args.dataset, args.bouts, args.watched, **flags)).iloc[-1]
-    print(
-        f"Added {last.bouts} bouts in {last.clips} clips ({last.minutes:g} min) for {last.actions}."
+    bouts, clips = (
+        f"{last[f'{k}s']:,} {k}{'s' * int(last[f'{k}s'] != 1)}" for k in ("bout", "clip")
     )
+    print(f"Added {bouts} in {clips} ({last.minutes:g} min) for {last.actions}.")
 
 
 def _history(args: Namespace) -> None:

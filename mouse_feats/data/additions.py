@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import pandas as pd
 
@@ -91,6 +91,12 @@ def _check_animals(video: Video, named: Iterable[int | None]) -> None:
         )
 
 # %% ../../nbs/04_data/24_additions.ipynb #aacf2306
+def _covered(video: Video, clips: Iterable[Clip], behavior: Behavior) -> list[Span]:
+    "The frames of those `clips` that are of the pair of `behavior`."
+    undirected = behavior.action in video.undirected
+    return merge_spans(clip[:2] for clip in clips if clip.covers(behavior, undirected))
+
+
 def _watched(
     video: Video,
     clips: list[Clip],
@@ -104,9 +110,7 @@ def _watched(
     )
 
     def frames(behavior: Behavior) -> list[Span]:
-        undirected = behavior.action in video.undirected
-        own = (clip[:2] for clip in clips if clip.covers(behavior, undirected))
-        return merge_spans(own) if behavior.action in kinds else []
+        return _covered(video, clips, behavior) if behavior.action in kinds else []
 
     wanted, known = [*video.looks_for], {behavior.action for behavior in video.labeled}
     for action, kind in kinds.items():
@@ -163,53 +167,66 @@ def _audit(old: Video, rows: pd.DataFrame, actions: Iterable[str]) -> list[Audit
     return [*audit.values()]
 
 # %% ../../nbs/04_data/24_additions.ipynb #c3eb8b7f
+def _suggested(
+    video: Video, rows: pd.DataFrame, watched: Mapping[Behavior, list[Span]]
+) -> dict[Behavior, list[Span]]:
+    picked = clips_in(rows[rows["reason"].notna() & rows["probability"].isna()])
+    return {b: common_spans(own, _covered(video, picked, b)) for b, own in watched.items()}
+
+# %% ../../nbs/04_data/24_additions.ipynb #b40148e2
+def _refuse_idle(video: Video, clips: list[Clip], behaviors: list[Behavior]) -> None:
+    for clip in clips:
+        if not any(_covered(video, [clip], behavior) for behavior in behaviors):
+            actions = listed(dict.fromkeys(behavior.action for behavior in behaviors))
+            raise DataError(
+                f"The clip from frame {clip.start} of video {video.video_id} is of a pair that has "
+                f"none of the actions {actions}. Correct the pair, or give --actions."
+            )
+
+# %% ../../nbs/04_data/24_additions.ipynb #ab33268b
+class _Addition(NamedTuple):
+    labels: Labels
+    taken: list[Behavior]  # one for each bout
+    passed_over: list[Behavior]
+
+
+def _meeting(spans: Iterable[Span], frames: Sequence[Span]) -> list[Span]:
+    return [span for span in spans if common_spans([span], frames)]
+
+
+def _spliced_table(
+    video: Video, new: Mapping[Behavior, list[Span]], watched: Mapping[Behavior, list[Span]]
+) -> pd.DataFrame:
+    marks = {} if (stored := video.bouts()) is None else video.by_behavior(stored)
+    marks |= {b: spliced(marks.get(b, []), new.get(b, []), own) for b, own in watched.items()}
+    rows = [(video.video_id, *b.names, *span) for b, own in marks.items() for span in own]
+    return pd.DataFrame(rows, columns=BOUT_COLUMNS).sort_values("start_frame")
+
+# %% ../../nbs/04_data/24_additions.ipynb #590aadbb
 def _added(
     old: Video,
     rows: pd.DataFrame,
     bouts: pd.DataFrame,
     kinds: Mapping[str, Kind | None],
     named: bool,
-) -> tuple[Labels, int, list[Behavior]]:
-    """The labels of `old` once its clips, `rows`, are watched for the actions in `kinds`; how many
-    of `bouts` that takes; and the behaviours of those that it passes over in watched time."""
+) -> _Addition:
+    "What becomes of `old` once its clips, `rows`, are watched for the actions in `kinds`."
     undirected = old.undirected | {name for name, kind in kinds.items() if kind == "undirected"}
     video, clips = replace(old, undirected=undirected), clips_in(rows)
-    new, spans = video.by_behavior(bouts), merge_spans(clip[:2] for clip in clips)
-    new = {
-        b: inside
-        for b, own in new.items()
-        if (inside := [s for s in own if common_spans([s], spans)])
-    }
+    frames = merge_spans(clip[:2] for clip in clips)
+    new = {b: met for b, own in video.by_behavior(bouts).items() if (met := _meeting(own, frames))}
     watched = _watched(video, clips, new, kinds, named)
-    if idle := [
-        c
-        for c in clips
-        if not any(c.covers(b, b.action in undirected) for b in watched if b.action in kinds)
-    ]:
-        raise DataError(
-            f"The clip from frame {idle[0].start} of video {video.video_id} is of a pair that has "
-            f"none of the actions {listed(kinds)}. Correct the pair, or give --actions."
-        )
-    picked = clips_in(rows[rows["reason"].notna() & rows["probability"].isna()])
-    suggested = {
-        b: common_spans(
-            own, merge_spans(c[:2] for c in picked if c.covers(b, b.action in undirected))
-        )
-        for b, own in watched.items()
-    }
-    cells = _scored_cells(old, watched, suggested)
-    cells |= {
-        "undirected_actions": undirected or None,
-        "audit_clips": _audit(old, rows, kinds) or None,
-    }
-    marks = {} if (stored := old.bouts()) is None else video.by_behavior(stored)
-    marks |= {b: spliced(marks.get(b, []), new.get(b, []), own) for b, own in watched.items()}
-    table = [(old.video_id, *b.names, *span) for b, own in marks.items() for span in own]
-    taken = [
-        (b, bool(common_spans([s], watched.get(b, [])))) for b, own in new.items() for s in own
-    ]
-    labels = cells, pd.DataFrame(table, columns=BOUT_COLUMNS).sort_values("start_frame")
-    return labels, sum(ok for _, ok in taken), [b for b, ok in taken if not ok]
+    _refuse_idle(video, clips, [behavior for behavior in watched if behavior.action in kinds])
+
+    cells = _scored_cells(old, watched, _suggested(video, rows, watched))
+    cells["undirected_actions"] = undirected or None
+    cells["audit_clips"] = _audit(old, rows, kinds) or None
+    addition = _Addition((cells, _spliced_table(video, new, watched)), [], [])
+    for behavior, spans in new.items():
+        count = len(_meeting(spans, watched.get(behavior, [])))
+        addition.taken.extend([behavior] * count)
+        addition.passed_over.extend([behavior] * (len(spans) - count))
+    return addition
 
 # %% ../../nbs/04_data/24_additions.ipynb #1316f4c2
 def _actions_of(video: Video, videos: Dataset, mentioned: list[str]) -> list[str]:
@@ -235,6 +252,63 @@ def _own_bouts(bouts: pd.DataFrame | PathLike | None, videos: Dataset) -> pd.Dat
     return joined.bouts
 
 # %% ../../nbs/04_data/24_additions.ipynb #a3d4bff8
+def _additions(
+    videos: Dataset,
+    clips: pd.DataFrame,
+    bouts: pd.DataFrame,
+    actions: Names | None,
+    given: Mapping[Kind, Names | None],
+) -> tuple[dict[int, _Addition], set[str]]:
+    "The addition to each video that has `clips`, and all the actions that were watched for."
+    spelt = {name.casefold(): name for name in action_kinds(videos)}
+    asked = action_names(actions, spelt)
+    told = {kind: action_names(names, spelt) for kind, names in given.items()}
+    bouts = bouts.assign(action=action_names(bouts["action"].tolist(), spelt))
+    mentioned = [
+        *bouts["action"].unique(),
+        *(n for own in told.values() for n in own if n != "all"),
+    ]
+    additions, seen = {}, set[str]()
+    for video_id in clips["video_id"].unique().tolist():
+        video, rows = videos.video(video_id), clips[clips["video_id"] == video_id]
+        known, own = action_kinds([video, *videos]), bouts[bouts["video_id"] == video_id]
+        kinds = {
+            name: _kind(name, known.get(name), told, own if name in known else bouts)
+            for name in asked or _actions_of(video, videos, mentioned)
+        }
+        additions[video_id] = _added(video, rows, own, kinds, bool(asked))
+        seen |= {*kinds}
+    return additions, seen
+
+
+def _minutes(videos: Dataset, clips: pd.DataFrame) -> float:
+    seconds = sum(
+        videos.video(video_id).clock.duration(
+            merge_spans(clip[:2] for clip in clips_in(clips[clips["video_id"] == video_id]))
+        )
+        for video_id in clips["video_id"].unique().tolist()
+    )
+    return round(seconds / 60, 2)
+
+# %% ../../nbs/04_data/24_additions.ipynb #0abaf942
+def _refuse_unnamed(passed_over: list[Behavior], seen: set[str]) -> None:
+    if unnamed := sorted({behavior.action for behavior in passed_over} - seen):
+        raise DataError(
+            f"The bouts in these clips are of {listed(unnamed)}, which their videos do not look "
+            f"for. To add that and leave the rest alone, give --actions {','.join(unnamed)}."
+        )
+
+
+def _warn_of(passed_over: list[Behavior]) -> None:
+    warnings.warn(
+        f"{len(passed_over)} bout(s) in watched time were not added, since their clips were "
+        f"watched for other pairs or actions: {listed(dict.fromkeys(map(str, passed_over)))}. To "
+        "add them, name their pairs in the clips, and their actions with --actions.",
+        DataWarning,
+        stacklevel=3,
+    )
+
+# %% ../../nbs/04_data/24_additions.ipynb #d24ca95e
 def add_labels(
     videos: Dataset | PathLike,
     bouts: pd.DataFrame | PathLike | None,
@@ -254,41 +328,17 @@ def add_labels(
         clips, new = read_clip_list(watched, stored), _own_bouts(bouts, stored)
         if clips.empty:
             raise DataError("The list of watched clips has no rows. Add those that were watched.")
-        spelt = {name.casefold(): name for name in action_kinds(stored)}
-        asked = action_names(actions, spelt)
-        told: dict[Kind, list[str]] = {
-            "solo": action_names(solo, spelt),
-            "undirected": action_names(undirected, spelt),
-        }
-        new = new.assign(action=action_names(new["action"].tolist(), spelt))
-        mentioned = [
-            *new["action"].unique(),
-            *(n for n in itertools.chain(*told.values()) if n != "all"),
-        ]
-        labels, count, seconds = {}, 0, 0.0
-        passed, seen = list[Behavior](), set[str]()
-        for video_id in clips["video_id"].unique().tolist():
-            video, rows = stored.video(video_id), clips[clips["video_id"] == video_id]
-            known, own = action_kinds([video, *stored]), new[new["video_id"] == video_id]
-            names = asked or _actions_of(video, stored, mentioned)
-            kinds = {
-                name: _kind(name, known.get(name), told, own if name in known else new)
-                for name in names
-            }
-            labels[video_id], taken, left = _added(video, rows, own, kinds, bool(asked))
-            count, passed, seen = count + taken, passed + left, seen | {*kinds}
-            seconds += video.clock.duration(merge_spans(clip[:2] for clip in clips_in(rows)))
+        kinds: dict[Kind, Names | None] = {"solo": solo, "undirected": undirected}
+        additions, seen = _additions(stored, clips, new, actions, kinds)
+        count = sum(len(one.taken) for one in additions.values())
+        passed_over = [behavior for one in additions.values() for behavior in one.passed_over]
+        if not (actions or count):
+            _refuse_unnamed(passed_over, seen)
         summary = {"actions": ", ".join(sorted(seen)), "clips": len(clips), "bouts": count}
-        summary |= {"minutes": round(seconds / 60, 2), "audit": bool(clips["probability"].any())}
-        stored = record_change(stored, labels, by, summary)
-    if passed:
-        warnings.warn(
-            f"{len(passed)} bouts in watched time were not added, since their clips were watched "
-            f"for other pairs or actions: {listed(dict.fromkeys(map(str, passed)))}. To add them, "
-            "name their pairs in the clips, and their actions with --actions.",
-            DataWarning,
-            stacklevel=2,
-        )
+        summary |= {"minutes": _minutes(stored, clips), "audit": bool(clips["probability"].any())}
+        stored = record_change(stored, {k: one.labels for k, one in additions.items()}, by, summary)
+    if passed_over:
+        _warn_of(passed_over)
     if not isinstance(videos, Dataset):
         return stored
     videos.refresh(stored)
