@@ -164,8 +164,8 @@ def caveats(learnt: TrainingRecord) -> list[str]:
         a for a, own in learnt.tuning.pooled.items() if own.unproven and a not in failed
     ]:
         said.append(
-            f"The held-out clips are too few to show that the model has learnt {', '.join(unproven)}, "
-            "so a default threshold is used. Check those bouts, and label more."
+            f"The held-out clips are too few to show that the model has learnt "
+            f"{', '.join(unproven)}, so a default threshold was used."
         )
     if learnt.suggested:
         said.append(
