@@ -15,9 +15,11 @@ def _suggest(args: Namespace) -> None:
     "Pick short clips to score next: varied ones, or those that a model is unsure of."
     from mouse_feats.labeling.suggest import suggest_clips
 
-    flags = given(args, "minutes actions seconds seed out overwrite split device")
+    flags = given(args, "minutes actions seconds seed audit out overwrite split device")
     clips = suggest_clips(args.dataset, args.run, **flags)
     print(f"Wrote {len(clips):,} clip{'s' * (len(clips) != 1)} to {args.out}.")
+    if args.audit:
+        print("Score them in the order of the list, each for all its animals.")
 
 
 def _add_suggest(commands: Commands) -> None:
@@ -30,6 +32,7 @@ def _add_suggest(commands: Commands) -> None:
     add("--run", metavar="RUN", help="the last model (default: none, so clips are only varied)")
     add_flag(parser, "actions", help="what to watch for (default: what each video looks for)")
     add("--seconds", metavar="S", type=float, help="the length of a clip (default: 3)")
+    add("--audit", action="store_true", help="draw at random, to measure the model's error")
 
 # %% ../../nbs/14_cli/09_labels.ipynb #90e75bc2
 def _add(args: Namespace) -> None:

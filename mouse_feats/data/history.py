@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HISTORY_VERSION', 'LABEL_CELLS', 'Labels', 'changing', 'was_added_to', 'record_change', 'label_history',
-           'undo_labels']
+           'earlier_states', 'undo_labels']
 
 # %% ../../nbs/04_data/23_history.ipynb #a36d4f58
 import contextlib
@@ -13,6 +13,7 @@ import getpass
 import hashlib
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,20 @@ def label_history(videos: Dataset | PathLike, split: str | None = None) -> pd.Da
     videos = open_split(videos, split, "train")
     records = [_read(_record(videos, number)) for number in _numbers(videos)]
     return pd.DataFrame(records, columns=["number", *_SHOWN])
+
+# %% ../../nbs/04_data/23_history.ipynb #c99eeda2
+def earlier_states(videos: Dataset) -> Iterator[dict[int, Video]]:
+    """`videos` by id as they are, and then as they were before each addition, latest first. This
+    tells which frames were scored, and not what the labels were."""
+    now = {v.video_id: v for v in videos}
+    now |= {k: replace(v, scored_frames=()) for k, v in now.items() if v.bouts() is None}
+    yield now
+    for number in reversed(_numbers(videos)):
+        for key, was in _read(_record(videos, number))["before"].items():
+            if video := now.get(int(key)):
+                old = Video.from_row({**video.row, **was["cells"]}, video.root, video.split)
+                now = now | {old.video_id: old if was["file"] else replace(old, scored_frames=())}
+        yield now
 
 # %% ../../nbs/04_data/23_history.ipynb #c198a442
 def _put_back(videos: Dataset, record: Path) -> Dataset:

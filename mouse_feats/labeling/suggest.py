@@ -10,6 +10,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from ..data.additions import Names, action_kinds, action_names
 from ..data.clip_lists import CLIP_COLUMNS
 from ..data.dataset import Dataset, open_split
 from ..data.tables import write_table
+from .audit import draw_audit
 from .pool import Pool, clip_pool
 
 # %% ../../nbs/10_labeling/03_suggest.ipynb #02cfd473
@@ -110,6 +112,7 @@ def suggest_clips(
     actions: Names | None = None,
     seconds: float = 3.0,
     seed: int = 0,
+    audit: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
     split: str | None = None,
@@ -121,14 +124,22 @@ def suggest_clips(
     They lie inside each trial, where the animals can be seen and none of `actions` is scored; by
     default those are what each video looks for. Without a `run` they are picked for variety, and
     with one for its doubt about each action too. An empty `agent_id` or `target_id` stands for
-    every animal. Once they are scored, give the table to `add_labels` as `watched`."""
+    every animal. Once they are scored, give the table to `add_labels` as `watched`.
+
+    With `audit`, they are drawn at random from all the unscored time of the trials, each with its
+    `probability`, to test a model and not to teach it. Score them in the order of the list."""
     _check(minutes, seconds, seed, out, overwrite)
     videos = open_split(videos, split, usual="train")
     run = run if run is None or isinstance(run, Run) else load_run(run)
     known = [*(run.config.actions if run else ()), *action_kinds(videos)]
     asked = [*dict.fromkeys(action_names(actions, {name.casefold(): name for name in known}))]
-    pool = clip_pool(videos, run, actions=asked, seconds=seconds, device=device, progress=progress)
-    clips = _pick(videos, pool, run, asked, minutes, seed)
+    pool = partial(
+        clip_pool, videos, run, actions=asked, seconds=seconds, device=device, progress=progress
+    )
+    if audit:
+        clips = draw_audit(videos, pool() if run else None, asked, minutes, seconds, seed)
+    else:
+        clips = _pick(videos, pool(), run, asked, minutes, seed)
     if any(names := [videos.video(video_id).name for video_id in clips["video_id"]]):
         clips["video_name"] = names
     if out is not None:

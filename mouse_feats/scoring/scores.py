@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COUNT_COLUMNS', 'Row', 'gather_spans', 'pooled_frames', 'plain_values', 'Summary', 'Scores', 'refuse_kept_labels',
-           'score_joined', 'score']
+           'AuditScores', 'score_audit', 'score_joined', 'score']
 
 # %% ../../nbs/06_scoring/01_scores.ipynb #603bc4b6
 import math
@@ -12,7 +12,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -24,9 +24,17 @@ from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.dataset import Dataset, open_split
 from ..data.facts import animal_groups
 from ..data.join import Joined, join_bouts
-from ..data.spans import Span, merge_spans, without
+from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.video import Video
-from .metrics import OVERLAPS, TALLY_COLUMNS, Metrics, summarise, tally_spans
+from .audits import Case, read_audits, weigh
+from mouse_feats.scoring.metrics import (
+    OVERLAPS,
+    TALLY_COLUMNS,
+    Metrics,
+    count_frames,
+    summarise,
+    tally_spans,
+)
 
 # %% ../../nbs/06_scoring/01_scores.ipynb #b4e84603
 def gather_spans(
@@ -247,10 +255,13 @@ class Scores(Summary):
     lab, video and action; with seconds, bouts and matched bouts too, it gives more than the frame
     metrics. `notes` say what was left out. Of the scored videos, the model was `trained_on` some,
     and those `out_of_fold` were predicted by a fold's model that never saw them. `table` has a row
-    for each lab and action."""
+    for each lab and action. The scores are `biased` if any rest on suggested clips. Those of an
+    `audit` are kept apart."""
 
     trained_on: tuple[int, ...] = ()
     out_of_fold: tuple[int, ...] = ()
+    biased: bool = False
+    audit: "AuditScores | None" = None
     _labs_alike: ClassVar[bool] = False  # whether each lab, not each row, weighs the same in a mean
 
     def _summarise(self) -> Metrics:
@@ -273,17 +284,31 @@ class Scores(Summary):
 
     def to_dict(self) -> dict[str, Any]:
         seen = {"trained_on": list(self.trained_on), "out_of_fold": list(self.out_of_fold)}
-        return super().to_dict() | seen
+        audit = None if self.audit is None else self.audit.to_dict()
+        return super().to_dict() | seen | {"biased": self.biased, "audit": audit}
 
     def __repr__(self) -> str:
         rows: list[Row] = []
         for lab_id, own in self.table.groupby("lab_id"):
             rows += [(str(lab_id), {}), *((f"  {r['action']}", r) for r in own.to_dict("records"))]
         kinds = {"trained on": self.trained_on, "out of fold": self.out_of_fold}
-        seen = ", ".join(f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids)
-        return self._text(rows, seen)
+        remarks = [f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids]
+        text = self._text(rows, ", ".join([*remarks, *self._remarks()]))
+        apart = self.audit is not None and self.audit.counts is not self.counts
+        return text + f"\n\nThe audit, apart from the labels above:\n\n{self.audit}" * apart
 
-# %% ../../nbs/06_scoring/01_scores.ipynb #f65a5b9c
+    def _remarks(self) -> list[str]:
+        return ["biased: from suggested clips"] * self.biased
+
+# %% ../../nbs/06_scoring/01_scores.ipynb #89bd09dc
+def _suggested_actions(videos: Dataset, counts: pd.DataFrame) -> list[str]:
+    "The actions of `counts` that rest, at least in part, on suggested clips."
+    counted = {*zip(counts["video_id"], counts["action"], strict=True)}
+    picked = ((v, b, spans) for v in videos for b, spans in v.suggested.items())
+    picked = ((v, b, spans) for v, b, spans in picked if (v.video_id, b.action) in counted)
+    return sorted({b.action for v, b, spans in picked if common_spans(spans, pooled_frames(v, b))})
+
+
 def refuse_kept_labels(joined: Joined) -> None:
     "Bouts that hold the labels would seem right wherever they can be checked."
     if joined.keeps_labels:
@@ -292,14 +317,64 @@ def refuse_kept_labels(joined: Joined) -> None:
             "bouts that were predicted without --keep-labels."
         )
 
+# %% ../../nbs/06_scoring/01_scores.ipynb #ee629292
+class AuditScores(Scores):
+    "`Scores` of an audit: `counts` has a row for each `clip` and behaviour, and is weighted."
+
+    def _summarise(self) -> Metrics:
+        found = summarise(self.counts, ["lab_id", "action"], video="clip")
+        return found._replace(notes=tuple(n.replace("videos", "clips") for n in found.notes))
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"weighted": True, "clips": int(self.counts["clip"].nunique())}
+
+    def _remarks(self) -> list[str]:
+        return [f"{self.counts['clip'].nunique()} audited clips, weighted by their probabilities"]
+
+# %% ../../nbs/06_scoring/01_scores.ipynb #81c2b998
+def _cases(joined: Joined, actions: Sequence[str]) -> dict[str, list[Case]]:
+    videos, cases = joined.videos, defaultdict(list)
+    undirected = {video.video_id: video.undirected for video in videos}
+    truth, said = gather_spans(videos.bouts(), undirected), gather_spans(joined.bouts, undirected)
+    for video in videos:
+        sought, whole = _sought(joined, video), [(0, video.n_frames)]
+        for b in (b for b in video.looks_for if not actions or b.action in actions):
+            true, found = (side[video.video_id].get(b, []) for side in (truth, said))
+            if found or sought(b):
+                cases[b.action].append(Case(video, b, whole, true, found))
+    return cases
+
+# %% ../../nbs/06_scoring/01_scores.ipynb #485cc197
+def score_audit(joined: Joined, actions: Sequence[str] = ()) -> AuditScores | None:
+    "The scores of `joined` on the audited clips of its videos; `None` if there are none."
+    refuse_kept_labels(joined)
+    audits, trained, rows, notes = read_audits(joined.videos), joined.flags("trained_on"), [], []
+    for action, cases in _cases(joined, actions).items() if audits else ():
+        sample = weigh(audits, cases)
+        notes += sample.notes
+        for (video, _, _, *sides), parts in zip(cases, sample.parts, strict=True):
+            for known, look in ((part.known, look) for part in parts for look in part.looks):
+                # What was scored before the audit was drawn may have been learnt.
+                if frames := without(look.frames, known if trained.get(video.video_id) else ()):
+                    counts = count_frames(*(common_spans(side, frames) for side in sides))
+                    weighted = (look.weight * count for count in counts)
+                    rows.append((video.lab_id, video.video_id, action, *weighted, str(look.clip)))
+    for note in (said := tuple(dict.fromkeys(notes))):
+        warnings.warn(note, DataWarning, stacklevel=3)
+    return AuditScores(pd.DataFrame(rows, columns=[*COUNT_COLUMNS, "clip"]), said) if rows else None
+
+# %% ../../nbs/06_scoring/01_scores.ipynb #f65a5b9c
+def _has_labels(video: Video) -> bool:
+    return video.annotation_path.exists() and any(pooled_frames(video, b) for b in video.looks_for)
+
 
 def score_joined(
     joined: Joined, *, actions: Sequence[str] = (), include_trained: bool = False
 ) -> Scores:
-    "As `score`, for bouts that are joined to their videos already."
+    "As `score`, without any audit, for bouts that are joined to their videos already."
     refuse_kept_labels(joined)
     videos, actions = joined.videos, [actions] if isinstance(actions, str) else actions
-    labelled = [v.video_id for v in videos if v.labeled and v.annotation_path.exists() and v.scored]
+    labelled = [v.video_id for v in videos if _has_labels(v)]
     if not labelled:
         raise DataError(
             f"{videos.table_path} has no labelled video among those of the bouts. Scoring needs "
@@ -314,9 +389,16 @@ def score_joined(
             f"No video to be scored lists {listed(actions) if actions else 'any behaviour'} among "
             "what the model looked for. Choose other actions."
         )
+    if picked := _suggested_actions(videos, counts):
+        more.append(
+            f"Biased, as suggested clips are no fair sample: the scores of {listed(picked)}. For a "
+            "fair score, label the clips of `suggest --audit`."
+        )
     for doubt in (doubts := doubts + more):
         warnings.warn(doubt, DataWarning, stacklevel=3)
-    if unknown := [video.video_id for video in videos if video.video_id not in labelled]:
+    if unknown := [
+        video.video_id for video in videos if not (video.video_id in labelled or video.audit)
+    ]:
         notes.append(f"Left out, with no labels: videos {listed(unknown)}.")
     unlearnt = joined.provenance.unlearnt if joined.provenance else {}
     if failed := sorted(unlearnt.keys() & set(counts["action"])):
@@ -328,7 +410,7 @@ def score_joined(
         )
         notes += filter(None, [joined.provenance.known_animals] if joined.provenance else [])
     said = (*joined.doubts, *doubts, *joined.notes, *notes)
-    return Scores(counts, said, tuple(trained), tuple(sorted(map(int, folded))))
+    return Scores(counts, said, tuple(trained), tuple(sorted(map(int, folded))), bool(picked))
 
 # %% ../../nbs/06_scoring/01_scores.ipynb #0a0ca4c2
 def score(
@@ -340,6 +422,20 @@ def score(
     include_trained: bool = False,
 ) -> Scores:
     """Compare predicted `bouts` with the labels of `videos`, for `actions` or else all. Only scored
-    frames of behaviours that were looked for count. `split` is `test` unless given."""
+    frames of behaviours that were looked for count. `split` is `test` unless given.
+
+    An audit's clips are scored apart, as the result's `audit`. If they are the only labels, the
+    result itself has their scores too."""
     joined = join_bouts(open_split(videos, split, usual="test"), bouts)
-    return score_joined(joined, actions=actions, include_trained=include_trained)
+    audit = score_audit(joined, actions := [actions] if isinstance(actions, str) else actions)
+    try:
+        return replace(
+            score_joined(joined, actions=actions, include_trained=include_trained), audit=audit
+        )
+    except DataError:
+        if audit is None:
+            raise
+    doubts = _check_actions(joined.videos, joined.bouts, actions)
+    for doubt in doubts:
+        warnings.warn(doubt, DataWarning, stacklevel=2)
+    return replace(audit, notes=(*joined.doubts, *doubts, *joined.notes, *audit.notes), audit=audit)
