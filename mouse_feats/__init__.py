@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from mouse_feats.behavior.train import train as train
     from mouse_feats.core.errors import DataError as DataError
     from mouse_feats.core.errors import DataWarning as DataWarning
-    from mouse_feats.data.additions import add_labels as add_labels
     from mouse_feats.data.bouts import read_bouts as read_bouts
     from mouse_feats.data.dataset import Dataset as Dataset
     from mouse_feats.data.dataset import load_dataset as load_dataset
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
     from mouse_feats.demo import run_demo as run_demo
     from mouse_feats.formats.exporter import export_bouts as export_bouts
     from mouse_feats.formats.importer import import_files as import_files
+    from mouse_feats.formats.scored_clips import add_labels as add_labels
     from mouse_feats.formats.shards import shard_dataset as shard_dataset
     from mouse_feats.labeling.suggest import suggest_clips as suggest_clips
     from mouse_feats.lookup import AugmentationsConfig as AugmentationsConfig
@@ -108,7 +108,7 @@ __getattr__, __dir__ = lazy_names(
         "core.errors": "DataError DataWarning",
         "data.dataset": "Dataset load_dataset",
         "data.tracks": "Tracks",
-        "data.additions": "add_labels",
+        "formats.scored_clips": "add_labels",
         "data.history": "label_history undo_labels",
         "data.writer": "Recording write_dataset",
         "data.bouts": "read_bouts",

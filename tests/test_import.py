@@ -346,8 +346,11 @@ def test_corrections_come_back_without_touching_other_labels(tmp_path, to):
     said = [study.bouts().assign(video_id=v.video_id, stop_frame=90) for v in study]
     with pytest.warns(mf.DataWarning, match="videos that have labels: day1. "):
         mf.export_bouts(study, pd.concat(said).assign(trained_on=False), tmp_path / "out", to=to)
+    (path,) = (tmp_path / "out").glob("[!.]*")
+    old, new = ("[3.0,", "[2.967,") if to == "boris" else ("\n89,1", "\n89,0")
+    path.write_text(path.read_text().replace(old, new))
     study = run(tmp_path, day3, labels=tmp_path / "out", overwrite=True)
-    assert [rows(video)[0][-2:] for video in mf.load_dataset(study.root)] == [[30, 60], [30, 90]]
+    assert [rows(video)[0][-2:] for video in mf.load_dataset(study.root)] == [[30, 60], [30, 89]]
 
 
 def test_every_real_pose_file_imports(shared, tmp_path):

@@ -131,6 +131,10 @@ CASES = {
         "mf.read_bouts('out/x/hidden.csv')",
     ),
 }
+LABELS = {  # each changes a dataset that has one addition, so neither can start from nothing
+    "add": f"labels add out/x {BOUTS} --watched ../../second.csv --actions rear,dig --solo dig",
+    "undo": "labels undo out/x",
+}
 LIKE_TRAIN = {"train-folds", "pretrain", "similar-train", "seek-train"}  # slow, and share its code
 SLOW = LIKE_TRAIN | {"predict", "report", "similar-index"}  # tried only with something to lose
 QUICK = {"export", "export-frames", "check"}
@@ -443,6 +447,50 @@ def test_an_import_keeps_the_videos_of_one_that_overtook_it(lab):
         assert_refused(finish(), "Another process")
     assert run(command, folder) == (0, [])
     assert pd.read_csv(folder / "out/x/train.csv")["video_name"].tolist() == ["c", "a", "b"]
+
+
+def labelled(lab):
+    """A folder whose dataset has had one addition of labels."""
+    if not (first := lab.root / "labels/first").exists():
+        shutil.copytree(lab.root / "data", first / "out/x")
+        clips = pd.DataFrame({"video_id": [101, 102], "start_frame": 0, "stop_frame": 10})
+        mf.add_labels(first / "out/x", None, clips, actions="jump", solo="jump")
+        clips.assign(stop_frame=20).to_csv(lab.root / "second.csv", index=False)
+    return shutil.copytree(first, Path(tempfile.mkdtemp(dir=first.parent)), dirs_exist_ok=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", LABELS.values(), ids=LABELS)
+def test_labels_killed_or_out_of_space(lab, command):
+    before = results(folder := labelled(lab))
+    counts, after = counted(command, folder), results(folder)
+    assert before != after
+    for at in range(1, counts["change"] + 1):
+        assert run(command, folder := labelled(lab), "kill", at)[0] == -signal.SIGKILL
+        if results(folder) not in (before, after):
+            with pytest.raises(mf.DataError, match="is incomplete"):
+                mf.load_dataset(folder / "out/x")
+        if results(folder) != after or [*folder.rglob("UNFINISHED-*")]:
+            assert run(command, folder)[0] == 0
+        assert results(folder) == after
+    for fault, cause in [(("full", 16), errno.EFBIG), (("quota", counts["fsync"]), errno.EDQUOT)]:
+        assert_refused(run(command, folder := labelled(lab), *fault), os.strerror(cause))
+        assert results(folder) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", LABELS.values(), ids=LABELS)
+def test_a_second_writer_of_labels_waits_its_turn(lab, command):
+    in_turn, folder = labelled(lab), labelled(lab)
+    for one in (command, LABELS["add"]):
+        counted(one, in_turn)
+    with started(command, folder, "wait", "os.rename") as (gate, finish):
+        assert gate.recv() == "waiting"
+        with started(LABELS["add"], folder) as (theirs, finish_second):
+            assert not theirs.poll(1)
+            gate.send("go")
+            assert finish() == finish_second() == (0, [])
+    assert results(folder) == results(in_turn)
 
 
 def small_demo(text):

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from released.samples import FEATURES, FOLLOW, QUIET, followed, lookup
 
 import mouse_feats as mf
+from mouse_feats.data.bouts import Behavior
 from mouse_feats.demo import _claim_folder
 
 RELEASES = sorted(path for path in (Path(__file__).parent / "released").glob("[0-9]*"))
@@ -48,6 +49,20 @@ def test_dataset():
         tracks.xy[rows["video_frame"], rows["mouse_id"] - 1, parts], rows[["x", "y"]]
     )
     assert len(videos.bouts()) == sum(len(pd.read_parquet(v.annotation_path)) for v in videos) > 0
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)  # the first had none
+def test_added_labels_open_and_are_undone():
+    assert json.loads(Path("labelled/dataset.json").read_text())["format_version"] == 2
+    videos, dig = mf.load_dataset("labelled"), Behavior(1, 1, "dig")
+    assert videos[0].by_behavior(videos.bouts())[dig] == [(2, 6)]
+    assert (videos[0].suggested[dig], videos[0].audited(dig)) == (((0, 10),), ((20, 30),))
+    assert mf.label_history(videos)["audit"].tolist() == [False, True]
+    for known in [((0, 10), (20, 30)), ((0, 10),)]:
+        assert videos[0].scored_for(dig) == known
+        mf.undo_labels(videos)
+    assert (videos[0].scored_for(dig), videos[0].scored) == ((), ((0, 40),))
+    assert "dig" not in {*videos.bouts()["action"]}
 
 
 def frames_of(bouts):

@@ -94,7 +94,7 @@ def _add_export(commands: Commands) -> None:
     example = "export demo/data demo/bouts.csv --to boris --out review"
     add = add_command(commands, "export", _export, example, "overwrite", split="test").add_argument
     add("dataset", metavar="DATASET", help="the videos that the bouts are in")
-    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
+    add("bouts", metavar="BOUTS.csv", help="what predict wrote, any bouts file, or a list of clips")
     to = "one BORIS project (default), or a table of 0 and 1 for each video"
     add("--to", choices=["boris", "frames"], help=to)
     add("--out", metavar="DIR", required=True, help="the folder to write to")

@@ -37,8 +37,8 @@ def _add_suggest(commands: Commands) -> None:
 # %% ../../nbs/14_cli/09_labels.ipynb #90e75bc2
 def _add(args: Namespace) -> None:
     "Make bouts the labels inside the stretches that were watched, and change nothing else."
-    from mouse_feats.data.additions import add_labels
     from mouse_feats.data.history import label_history
+    from mouse_feats.formats.scored_clips import add_labels
 
     flags = given(args, "actions by solo undirected split")
     last = label_history(add_labels(args.dataset, args.bouts, args.watched, **flags)).iloc[-1]
@@ -76,7 +76,11 @@ def add_commands(commands: Commands) -> None:
     for parser in (adding, history, undo):
         parser.add_argument("dataset", metavar="DATASET", help="the dataset's folder")
     add = adding.add_argument
-    add("bouts", metavar="BOUTS.csv", help="the bouts that were seen")
+    add(
+        "bouts",
+        metavar="BOUTS.csv",
+        help="the bouts that were seen, or any label file that import reads",
+    )
     add("--watched", metavar="CLIPS.csv", required=True, help="the stretches that were watched")
     add("--by", metavar="NAME", help="who watched them (default: the login name)")
     add_flag(adding, "actions", help="what was watched for (default: what each video looks for)")

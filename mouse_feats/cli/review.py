@@ -61,12 +61,12 @@ def add_commands(commands: Commands) -> None:
     add = parser.add_argument
     text = "the dataset that the bouts are in; or a video file or a folder of them, by video_name"
     add("dataset", metavar="DATASET|VIDEOS", help=text)
-    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
+    add("bouts", metavar="BOUTS.csv", help="what predict wrote, any bouts file, or a list of clips")
     add("--out", metavar="DIR", required=True, help="the folder to write the clips into")
     text = "by confidence, or at random (default: most, or random if there is no confidence)"
     add("--choose", choices=["most", "least", "random"], help=text)
     text = "time to show before and after a bout (default: 1)"
     add("--pad-seconds", metavar="SECONDS", type=float, help=text)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--count", metavar="N", type=int, help="clips for each action (default: 5)")
+    add("--count", metavar="N", type=int, help="clips for each action (default: 5; all of a list)")
     add("--all", action="store_true", help="a clip for every bout")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HISTORY_VERSION', 'LABEL_CELLS', 'Labels', 'changing', 'was_added_to', 'record_change', 'label_history',
-           'earlier_states', 'undo_labels']
+           'earlier_states', 'before_additions', 'undo_labels']
 
 # %% ../../nbs/04_data/23_history.ipynb #a36d4f58
 import contextlib
@@ -29,7 +29,9 @@ from mouse_feats.core.files import (
     sole_writer,
     write_json,
 )
+from .bouts import BOUT_COLUMNS
 from .dataset import Dataset, load_to_change, open_split
+from .tracks import read_parquet
 from .video import Video
 from .writer import new_rows, write_annotation
 
@@ -128,6 +130,17 @@ def earlier_states(videos: Dataset) -> Iterator[dict[int, Video]]:
                 old = Video.from_row({**video.row, **was["cells"]}, video.root, video.split)
                 now = now | {old.video_id: old if was["file"] else replace(old, scored_frames=())}
         yield now
+
+# %% ../../nbs/04_data/23_history.ipynb #10b68a27
+def before_additions(video: Video) -> pd.DataFrame | None:
+    "The bouts that `video` had before the first addition to it; `None` if it has had none."
+    videos = Dataset(pd.DataFrame([video.row]), video.root, video.split)
+    for record in (_record(videos, number) for number in _numbers(videos)):
+        if str(video.video_id) in _read(record)["before"]:
+            copy = _copy_of(video, record)
+            rows = read_parquet(copy, BOUT_COLUMNS[1:]).to_pydict() if copy.exists() else {}
+            return pd.DataFrame(rows, columns=BOUT_COLUMNS[1:])
+    return None
 
 # %% ../../nbs/04_data/23_history.ipynb #c198a442
 def _put_back(videos: Dataset, record: Path) -> Dataset:

@@ -99,6 +99,7 @@ class BorisLog:
     unscored: list[tuple[float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problem: str | None = None
+    description: str = ""
 
     @property
     def where(self) -> str:
@@ -148,6 +149,7 @@ def per_video(
     events = [event for event in events if event.action != UNSCORED]
     actions = tuple(a for a in dict.fromkeys(actions) if a and a != UNSCORED)
     whole = Observation(log.name, log.source, actions=actions, problem=problem, subjects=subjects)
+    whole = replace(whole, description=log.description)
     queue = log.queue or [Media("", None, None)]
     if len(queue) > 1:
         if not all(_positive(media.length) for media in queue):
@@ -203,6 +205,7 @@ class _MediaInfo(BaseModel):
 # %% ../../nbs/05_formats/07_boris.ipynb #ae360e27
 class _Observation(BaseModel):
     type: str = "MEDIA"
+    description: Annotated[str, BeforeValidator(str)] = ""
     file: Annotated[dict[str, list[str]], BeforeValidator(lambda players: players or {})] = {}
     media_info: _MediaInfo = _MediaInfo()
     offset: FiniteFloat | None = Field(None, alias="time offset")
@@ -250,7 +253,7 @@ def _media(files: list[str], info: _MediaInfo) -> list[Media]:
 
 def _project_log(name: str, seen: _Observation, kinds: dict[str, str], path: Path) -> BorisLog:
     info, log = seen.media_info, BorisLog(name, path, offset=seen.offset or 0.0)
-    log.queue = _media(seen.file.get("1", []), info)
+    log.queue, log.description = _media(seen.file.get("1", []), info), seen.description
     for player, files in seen.file.items():
         if player != "1" and files:
             if len(files) == len(log.queue) == 1 and not info.offset.get(player):

@@ -65,7 +65,7 @@ def _without_variables(sheet: Sheet) -> Sheet:
     keys = [column_key(name) for name in sheet.names]
     first = next((k + 1 for k, key in enumerate(keys) if key in ("fps", "fpsframes")), len(keys))
     last = max((k for k, key in enumerate(keys) if key == "subject"), default=0)
-    own = {*keys[:first], *keys[last:], "fps", "modifier"}
+    own = {*keys[:first], *keys[last:], "fps", "modifier", "description"}
     names = ["" if first <= k < last and keys[k] in own else n for k, n in enumerate(sheet.names)]
     return replace(sheet, names=names)
 
@@ -122,6 +122,7 @@ def _players(facts: _Facts, source: Path) -> list[list[Media]]:
 def _export_log(name: str | None, preamble: Rows, part: Sheet) -> BorisLog:
     facts = partial(_facts, preamble, part)
     log = BorisLog(name or next(iter(facts("observationid")), None), part.source)
+    log.description = " ".join(facts("description"))
     log.queue, *others = _players(facts, part.source)
     log.views = [queue[0] for queue in others if len(queue) == len(log.queue) == 1]
     if log.views:

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import DataError, listed
+from ..data.bouts import side_file
 from ..data.tables import to_numbers, to_seconds
 from mouse_feats.formats.data_file import (
     DataFile,
@@ -118,6 +119,7 @@ def _observations(sheet: Sheet) -> list[Observation]:
         )
     }
     actions = tuple(dict.fromkeys(event.action for event in events.values() if event.action))
+    predicted = sheet.find("trainedon") is not None or side_file(sheet.source).exists()
     found = []
     for name, part in by_video(sheet):
         own = [events[row] for row in part.cells.index]
@@ -131,7 +133,7 @@ def _observations(sheet: Sheet) -> list[Observation]:
         facts = event_table(own), actions, tuple(notes), problem
         also = None if seconds is None else seconds.loc[part.cells.index].to_numpy()
         one = Observation(name, sheet.source, media, fps, None, unit, *facts)
-        found.append(replace(one, subjects=subjects, seconds=also))
+        found.append(replace(one, subjects=subjects, seconds=also, predicted=predicted))
     return found
 
 # %% ../../nbs/05_formats/05_bout_table.ipynb #916e023d

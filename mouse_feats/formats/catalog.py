@@ -194,7 +194,7 @@ _LABEL_TABLES = (
         "frames",
         _CELLS,
         frame_table.is_frame_table,
-        "A column of 0 and 1 for each action. A row with an empty cell or -1 is unscored.",
+        "A column of 0 and 1 for each action. An empty cell or -1 is unscored.",
         read_labels=frame_table.read_frame_table,
     ),
 )

@@ -9,7 +9,7 @@ __all__ = ['table_versions', 'Stored', 'has_tracks', 'Entry', 'Entries']
 import contextlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,9 @@ from mouse_feats.formats.footage import (
     usual_clock,
 )
 from .label_bouts import Scoring, score_video
+from .marks import is_untouched
 from .naming import Cast, cast_of, part_names, tracks_of
+from .observations import Observation
 from .options import KEPT_SETTINGS, ImportConfig, fold
 from .pairing import Pairing
 from .reading import Pose, read_pose
@@ -211,6 +213,28 @@ def _row(name: str, pose: Pose, cast: Cast, film: Footage | None, clock: Clock, 
         **({"object_slots": str([*cast.mice[-cast.objects :]])} if cast.objects else {}),
     }
 
+# %% ../../nbs/05_formats/25_entries.ipynb #8a72f7e9
+_BY_CLIPS = "`labels add DATASET FILE --watched CLIPS.csv`"
+
+
+def _passed_over(labels: Observation, name: str, earlier: Video | None, root: Path) -> str | None:
+    "Why the `labels` of the video `name` are not taken, if they are not."
+    parts, file = labels.parts or (labels,), labels.source.name
+    if of_clips := any(part.of_clips for part in parts):
+        if len(labels.events):
+            raise DataError(f"{file} scores clips, and not whole videos. Add it with {_BY_CLIPS}.")
+    elif any(part.predicted for part in parts):
+        return f"{file} holds a model's predictions"
+    names = [name, *([earlier.name or name, str(earlier.video_id)] if earlier else [])]
+    beside = labels.source.parent
+    untouched = (
+        of_clips
+        or is_untouched(labels, names, "predictions", beside, root)
+        or (earlier and earlier.labeled and is_untouched(labels, names, "bouts", beside))
+        or is_untouched(replace(labels, description=""), names, "bouts", root)
+    )
+    return f"its export in {file} came back untouched" if untouched else None
+
 # %% ../../nbs/05_formats/25_entries.ipynb #2904d227
 @dataclass(eq=False)
 class Entries:
@@ -272,7 +296,12 @@ class Entries:
         }
         told = by_mouse(facts, order, name)
         scoring = None
-        if labels is not None:
+        if labels is not None and (why := _passed_over(labels, name, earlier, stored.root)):
+            notes.append(
+                f"The labels of {name} are passed over: {why}. If somebody has watched it and "
+                f"agrees, confirm that with {_BY_CLIPS}."
+            )
+        elif labels is not None:
             scoring = score_video(labels, cast, frames, clock, config, self.spellings, notes, name)
             self.animals |= scoring.animals
         decided = pairing, cast, parts, film, clock, frames, row, told, scoring

@@ -142,7 +142,8 @@ def _flag_columns(sheet: Sheet) -> dict[str, NDArray[np.float64]]:
 # %% ../../nbs/05_formats/04_frame_table.ipynb #c39c675c
 def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
     unit, start, stop, notes = _row_times(sheet)
-    events, actions, known, columns = [], [], [], []
+    events, actions, columns = [], [], []
+    known: list[NDArray[np.bool_]] = []
     rows = sheet.cells.index
     for title, flags in _flag_columns(sheet).items():
         behavior, filled = _behavior(title), not np.isnan(flags).all()
@@ -154,7 +155,13 @@ def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
         known.append(~np.isnan(flags))
         for first, last in _runs(flags == 1, start, stop):
             events.append(Event(*behavior, None, start[first], stop[last], rows[first]))
-    scored = np.all(known, axis=0) if known else np.zeros(len(start), bool)
+    apart = all(agent and target for agent, target, _, _ in columns)
+    scored = (np.any if apart else np.all)(known or [np.zeros(len(start), bool)], axis=0)
+    gaps = [
+        Event(*column[:3], None, start[first], stop[last], rows[first])
+        for column, own in zip([c for c in columns if c[3]], known, strict=True)
+        for first, last in _runs(scored & ~own, start, stop)
+    ]
     if known and (partly := int((np.any(known, axis=0) & ~scored).sum())):
         notes.append(f"{partly} row(s) with some empty cells count as unscored for every action.")
     number = int if unit == "frames" else float
@@ -170,6 +177,7 @@ def _frame_observation(name: str | None, sheet: Sheet) -> Observation:
         unscored=tuple((a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b),
         n_frames=int(stop[-1]) if unit == "frames" else None,
         columns=tuple(columns),
+        gaps=tuple(gaps),
     )
 
 # %% ../../nbs/05_formats/04_frame_table.ipynb #4b20f031

@@ -136,6 +136,8 @@ def _recording(step: Step, entry: Entry) -> Recording:
     if entry.scoring is not None:
         rows = [(*behavior.names, start, stop) for behavior, start, stop in entry.scoring.bouts]
         bouts = pd.DataFrame(rows, columns=BOUT_COLUMNS[1:])
+    elif entry.earlier and step.video.labeled:
+        bouts = entry.earlier.bouts()
     if entry.film or is_uneven(entry.clock):
         times = entry.clock.seconds(np.arange(entry.frames))
     return Recording(step.video.row, entry.tracks(), bouts, times)

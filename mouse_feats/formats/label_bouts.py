@@ -9,7 +9,7 @@ __all__ = ['check_length', 'check_seconds', 'Scoring', 'score_video', 'union_of'
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
 
@@ -28,7 +28,7 @@ from mouse_feats.formats.naming import (
     plain_action,
     subject_in_name,
 )
-from .observations import Observation, rivals_error
+from .observations import Event, Observation, rivals_error
 from .options import ImportConfig, among, fold, renamed
 
 # %% ../../nbs/05_formats/22_label_bouts.ipynb #7cf4b430
@@ -117,6 +117,7 @@ class Scoring:
     lists: tuple[Behavior, ...] = ()
     blank: tuple[Behavior, ...] = ()
     animals: frozenset[str] = frozenset()  # as the file calls them
+    known: Mapping[Behavior, list[Span]] = field(default_factory=dict)  # where less than `scored`
 
 # %% ../../nbs/05_formats/22_label_bouts.ipynb #e9378e9f
 def _stated(names: FileNames) -> dict[bool, list[Behavior]]:
@@ -174,9 +175,17 @@ def _score_file(names: FileNames, frames: int, clock: Clock, notes: list[str]) -
             "Pass --ignore-modifiers to merge them, or --rename-animals if they are animals."
         )
     actions = [a for a in map(names.action, [*labels.actions, *names.kinds]) if names.is_used(a)]
-    scored = without(labels.scored_frames(clock, frames), unknown)
-    lists, blank = tuple(stated[True]), tuple(stated[False])
-    return Scoring(bouts, scored, actions, lists, blank, frozenset(names.animals))
+    gaps = defaultdict[Behavior, list[Event]](list)
+    for gap in labels.gaps:
+        for behavior in behaviors(gap.agent, gap.target, gap.action):
+            gaps[behavior].append(gap)
+    scored = without(labels.scored_frames(clock, frames, ()), unknown)
+    known = {
+        b: without(labels.scored_frames(clock, frames, own), unknown) for b, own in gaps.items()
+    }
+    lists = (*stated[True], *(b for b in known if known[b]))
+    blank = (*stated[False], *(b for b in known if not known[b]))
+    return Scoring(bouts, scored, actions, lists, blank, frozenset(names.animals), known)
 
 # %% ../../nbs/05_formats/22_label_bouts.ipynb #af62e251
 def score_video(
@@ -218,6 +227,7 @@ def score_video(
         tuple(behavior for part in found for behavior in part.lists),
         tuple(behavior for part in found for behavior in part.blank),
         frozenset(name for part in found for name in part.animals),
+        {behavior: own for part in found for behavior, own in part.known.items()},
     )
 
 # %% ../../nbs/05_formats/22_label_bouts.ipynb #dd3e9cf9

@@ -66,6 +66,11 @@ class Observation:
     subject_in_name: bool = False  # the file's name may end in the subject of every event
     # For events in frames, the start and stop [events, 2] that the file also gives in seconds.
     seconds: NDArray[np.float64] | None = field(default=None, repr=False)
+    # Stretches that are unknown for one behaviour only, which is named as in `events`.
+    gaps: tuple[Event, ...] = ()
+    description: str = ""  # what BORIS holds about it
+    of_clips: bool = False  # it marks clips to watch, and does not say which were watched
+    predicted: bool = False  # the file is known to be a model's output
     parts: tuple["Observation", ...] = ()  # what `join_observations` made this of
 
     def _frames(self, times: ArrayLike, clock: Clock) -> NDArray[np.int64]:
@@ -96,9 +101,12 @@ class Observation:
         "The frame at which the video that was scored ends, if the file gives its `duration`."
         return int(clock.frames(min(self.duration or 1e9, 1e9)))
 
-    def scored_frames(self, clock: Clock, n_frames: int) -> list[Span]:
-        "The frames of a video of `n_frames` that the file does not leave unscored."
-        unscored = self._frames(np.reshape(self.unscored, (-1, 2)), clock).tolist()
+    def scored_frames(
+        self, clock: Clock, n_frames: int, gaps: Iterable[Event] | None = None
+    ) -> list[Span]:
+        "Of a video's `n_frames`, those that are neither unscored nor in its (or these) `gaps`."
+        holes = [*self.unscored, *(gap[4:6] for gap in (self.gaps if gaps is None else gaps))]
+        unscored = self._frames(np.reshape(holes, (-1, 2)), clock).tolist()
         return without([(0, n_frames)], ((start, stop) for start, stop in unscored))
 
 # %% ../../nbs/05_formats/02_observations.ipynb #fba751c7

@@ -181,6 +181,7 @@ def _steps(
                 entry.row = {"lab_id": earlier.lab_id, "video_id": earlier.video_id, **entry.row}
                 cells, asked = stored.cells[earlier], (overwrite, declared, bool(config.fps))
                 steps.append(step_for_repeat(entry, earlier, cells, *asked))
+                remarks.notes += filter(None, [steps[-1].note])
                 if steps[-1].video.name != entry.name:
                     remarks.notes.append(
                         f"{entry.name} is there already, as video {earlier.video_id}."

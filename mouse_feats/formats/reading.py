@@ -19,6 +19,7 @@ from ..data.tracks import Tracks
 from .catalog import FORMATS, find_format
 from .data_file import MAX_LABEL_BYTES, DataFile, blaming
 from .detections import assemble
+from .marks import without_marks
 from .observations import Observation
 from .skeleton import split_animals, take_objects, with_objects
 
@@ -110,7 +111,7 @@ def read_by_rater(
     with blaming(file.path):
         observations = found.read_labels(file)
     by_rater: dict[str | None, list[Observation]] = {}
-    for observation in observations:
+    for observation in map(without_marks, observations):
         by_rater.setdefault(observation.rater, []).append(observation)
     return by_rater
 

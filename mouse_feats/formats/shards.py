@@ -22,7 +22,7 @@ from ..core.progress import Progress
 from ..data.bouts import UNKNOWN, Behavior, frame_states
 from ..data.dataset import Dataset, open_split
 from ..data.film import film_tracks, open_film
-from ..data.spans import Span
+from ..data.spans import Span, without
 from ..data.tracks import Tracks
 from ..data.video import Video
 from ..video.reader import VideoReader
@@ -82,13 +82,14 @@ def _labels(
             problem = f"Video {video.video_id} has bouts that behaviors_labeled does not list"
             message = f"{problem}, which stay unknown: {listed(sorted(unlisted))}."
             warnings.warn(message, DataWarning, stacklevel=2)
-    scored = video.scored
+    known = {one: without(video.scored_for(one), video.audited(one)) for one in spans}
     for some in np.array_split(frames, len(frames) // 1024 + 1):  # so that memory stays flat
         shape = (len(some), layout.animals, layout.animals, len(layout.actions))
         labels = np.full(shape, UNKNOWN, np.int8)
-        for (agent, target, action), own in spans.items():
+        for behavior, own in spans.items():
+            agent, target, action = behavior
             a, t, k = mice.index(agent), mice.index(target), layout.actions.index(action)
-            labels[:, a, t, k] = frame_states(own, scored, some)
+            labels[:, a, t, k] = frame_states(own, known[behavior], some)
             if action in video.undirected:
                 labels[:, t, a, k] = labels[:, a, t, k]
         yield from labels

@@ -8,13 +8,15 @@ __all__ = ['Step', 'new_row', 'step_for_facts', 'step_for_repeat']
 # %% ../../nbs/05_formats/26_steps.ipynb #5288de3f
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from ..core.errors import DataError, listed
+from ..data.additions import frames_cell
 from ..data.clock import Clock
+from ..data.history import LABEL_CELLS, before_additions
 from ..data.video import Video
 from .entries import Entry
 from mouse_feats.formats.facts import (
@@ -40,6 +42,7 @@ class Step:
     clock: Clock
     entry: Entry | None = None
     changes: Row = field(default_factory=dict)
+    note: str = ""  # a warning
 
     @property
     def writes(self) -> bool:
@@ -60,6 +63,10 @@ def new_row(entry: Entry, kept: Row) -> Row:
     if entry.scoring is not None:
         bouts = [(start, stop) for _, start, stop in entry.scoring.bouts]
         row |= scored_cells(entry.scoring.scored, bouts, trial, entry.frames)
+        own = {
+            b: s for b, s in entry.scoring.known.items() if b in row.get("behaviors_labeled", ())
+        }
+        row["scored_behaviors"] = frames_cell(own)
     return {column: cell for column, cell in row.items() if cell is not None}
 
 # %% ../../nbs/05_formats/26_steps.ipynb #37953bc8
@@ -158,7 +165,11 @@ def _same_labels(entry: Entry, earlier: Video) -> bool:
         return entry.scoring is None
     stored = [(b, *span) for b, spans in earlier.by_behavior(bouts).items() for span in spans]
     covered = covered_frames(earlier)
-    return sorted(stored) == sorted(entry.scoring.bouts) and covered == entry.scoring.scored
+    own = {b: list(s) for b, s in earlier.scored_behaviors.items() if s}
+    known = covered == entry.scoring.scored and own == {
+        b: s for b, s in entry.scoring.known.items() if s
+    }
+    return sorted(stored) == sorted(entry.scoring.bouts) and known
 
 
 def _differences(entry: Entry, earlier: Video, overwrite: bool, declared: bool) -> list[str]:
@@ -177,6 +188,50 @@ def _differences(entry: Entry, earlier: Video, overwrite: bool, declared: bool) 
     return [what for what, differs in found.items() if differs]
 
 # %% ../../nbs/05_formats/26_steps.ipynb #403b7426
+def _keeps_labels(entry: Entry, earlier: Video) -> bool:
+    "Whether `earlier` has labels that `entry` should neither replace nor ask for."
+    first = before_additions(earlier)
+    if entry.scoring is None:
+        passed_over = entry.pairing.labels is not None
+        return bool(earlier.labeled) and (passed_over or first is not None)
+    if first is None or not earlier.labeled or (first.empty and not entry.scoring.bouts):
+        return False
+    rows = [(b, *span) for b, spans in earlier.by_behavior(first).items() for span in spans]
+    return sorted(rows) == sorted(entry.scoring.bouts)
+
+
+def _kept_labels(entry: Entry, earlier: Video, stored: Row, row: Row) -> Row:
+    "The cells that keep the labels of `earlier`, within the trial of its new `row`."
+    same_places = entry.row["track_order"] == earlier.fact("track_order")
+    same_names = [*map(fold, entry.cast.names)] == [*map(fold, earlier.names)]
+    same_animals = entry.same_tracks or (
+        same_names and (same_places or not _says_who(entry, earlier))
+    )
+    if entry.frames != earlier.n_frames or not same_animals:
+        raise DataError(
+            f"{entry.name} now has other {'frames' if same_animals else 'animals'} than video "
+            f"{earlier.video_id} of {earlier.root}, so its labels would no longer fit. Import it "
+            "into a new dataset, and add them there with `labels add`."
+        )
+    bouts = earlier.bouts()
+    spans = [] if bouts is None else bouts[["start_frame", "stop_frame"]].to_numpy().tolist()
+    trial = trial_frames(row, entry.clock, entry.frames, entry.name)
+    cells = {name: stored[name] for name in LABEL_CELLS if earlier.fact(name) is not None}
+    return cells | scored_cells(covered_frames(earlier), spans, trial, entry.frames)
+
+# %% ../../nbs/05_formats/26_steps.ipynb #83489c60
+_KEPT = (
+    "{} keeps the labels that it had. If its animals were told apart by the old tracks, check them."
+)
+_ADDED_TO = (
+    "{} keeps the labels that were added to those of its file. `labels undo` takes them back."
+)
+_REPLACED = (
+    "{} had labels that were added clip by clip, and its new label file replaces them, along with "
+    "the record of which were suggested or an audit's. `labels add` changes only clips."
+)
+
+# %% ../../nbs/05_formats/26_steps.ipynb #50482e54
 def step_for_repeat(
     entry: Entry, earlier: Video, stored: Row, overwrite: bool, declared: bool, rate_given: bool
 ) -> Step:
@@ -186,13 +241,19 @@ def step_for_repeat(
         return Step("keep", earlier, earlier.clock, entry)
     if entry.same_tracks and not _says_who(entry, earlier):
         entry.row |= {f"mouse{k}_name": name for k, name in enumerate(earlier.names, 1)}
+    note = ""
+    if (keeps := _keeps_labels(entry, earlier)) and entry.scoring is not None:
+        entry.scoring, note = None, _ADDED_TO.format(entry.name)
+        entry.row = {
+            column: cell for column, cell in entry.row.items() if column not in LABEL_CELLS
+        }
     if not (differences := _differences(entry, earlier, overwrite, declared)):
         told = {column: cell for column, cell in entry.told.items() if column not in entry.row}
         if _says_who(entry, earlier) or any(map(OF_ANIMAL.fullmatch, told)):
             own = [*filter(_WHO.fullmatch, entry.row), "track_order", "import_settings"]
             told |= {column: entry.row[column] for column in own}
-        return _update(earlier, stored, told, entry)
-    if entry.scoring is None and earlier.labeled:
+        return replace(_update(earlier, stored, told, entry), note=note)
+    if entry.scoring is None and earlier.labeled and not keeps:
         raise DataError(
             f"{entry.name} differs from video {earlier.video_id} of {earlier.root} in its "
             f"{listed(differences)}, and replacing it would lose its labels. Give them."
@@ -202,8 +263,20 @@ def step_for_repeat(
             f"{entry.pairing.pose} is video {earlier.video_id} ({earlier.name}) of {earlier.root}, "
             f"but differs in its {listed(differences)}. Pass --overwrite to replace it. If it is "
             "another video, give it another name or --lab."
+            + " Labels of some stretches only go to `labels add`."
+            * ("labels" in differences)
         )
     kept = _kept_cells(entry, earlier, stored)
     _refuse_drift(entry, earlier, kept, rate_given)
-    video = Video.from_row(new_row(entry, kept), earlier.root, earlier.split)
-    return Step("replace", video, entry.clock, entry)
+    row = new_row(entry, kept)
+    if keeps:
+        row |= _kept_labels(entry, earlier, stored, row)
+        note = note if entry.same_tracks else _KEPT.format(entry.name)
+    elif "labels" not in differences and entry.scoring is not None:  # so these still hold
+        row |= {name: earlier.fact(name) for name in ("suggested_behaviors", "audit_clips")}
+    elif earlier.labeled and before_additions(earlier) is not None:
+        note = _REPLACED.format(entry.name)
+    row = {column: cell for column, cell in row.items() if cell is not None}
+    return Step(
+        "replace", Video.from_row(row, earlier.root, earlier.split), entry.clock, entry, note=note
+    )

@@ -13,9 +13,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 import mouse_feats as mf
+from mouse_feats.data.bouts import BOUT_COLUMNS
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.demo import _claim_folder
 from mouse_feats.video import write_video
@@ -45,11 +47,23 @@ def followed(video):
     return mf.load_seeker("seeker_run")(clip, query)[1].detach().numpy()
 
 
+def write_labelled():
+    """A dataset of format 2: a new action is scored in a suggested clip, and then in an audit's."""
+    made = simulate_recording(seed=1, video_id=1, seconds=8, fps=5, bodyparts=PARTS, labeled=CHASES)
+    videos = mf.write_dataset("labelled", [made])
+    bouts = pd.DataFrame([(1, "mouse1", "self", "dig", 2, 6)], columns=BOUT_COLUMNS)
+    for start, chance in [(0, None), (20, 0.25)]:
+        clip = {"video_id": 1, "start_frame": start, "stop_frame": start + 10, "reason": "varied"}
+        watched = pd.DataFrame([clip | {"probability": chance}])
+        mf.add_labels(videos, bouts, watched, actions="dig", by="simulated")
+
+
 def write_all():
     for split, ids in {"train": (1, 2, 3), "test": (4,)}.items():
         options = {"seconds": 20, "fps": 5, "bodyparts": PARTS, "rates": {"chase": 8}}
         made = [simulate_recording(seed=k, video_id=k, labeled=CHASES, **options) for k in ids]
         mf.write_dataset("data", made, split)
+    write_labelled()
     brief = {"steps": 2, "batch_size": 2, **QUIET}
     longer = {"steps": 60, "batch_size": 8, "lr": 0.02, **QUIET}
     mf.train("data", "run", NETWORK, **longer)
