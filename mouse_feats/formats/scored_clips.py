@@ -73,7 +73,7 @@ def _scoring(
         known = [action for action in kinds if kinds[action] == kind]
         settings[kind] = known + (new if "all" in names else names)
     renames = video.import_settings.get("rename_animals", {})
-    config = ImportConfig(**settings, rename_animals=renames)
+    config = ImportConfig.model_validate(settings | {"rename_animals": renames})
     mice = range(1, max(video.points().mice) + 1)
     animals = tuple(animal_names(video, mice).values())
     cast, notes = Cast(animals, animals, len(video.objects)), list[str]()

@@ -186,7 +186,7 @@ def _cut(scene: Scene, bout: dict[Any, Any], pad_seconds: float, folder: Path) -
         raise DataError(f"{what}, which tracks mice {listed(tracks.mice)}. {way_out}")
     first, last = clock.frames(clock.seconds([start, stop]) + np.array([-1, 1]) * pad_seconds)
     shown = range(np.clip(first, 0, start), np.clip(last, stop, frames))
-    sure = bout.get("confidence") if "action" in bout else None
+    sure = bout.get("confidence", math.nan) if "action" in bout else math.nan
     confidence = math.nan if pd.isna(sure) else float(sure)
     drawn = scene.frames(
         title if whole else behavior, range(start, stop), shown, confidence, inside
