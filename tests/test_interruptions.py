@@ -27,6 +27,7 @@ import mouse_feats as mf
 from mouse_feats import demo
 from mouse_feats.cli import main
 from mouse_feats.core.files import atomic_file, repair
+from mouse_feats.data.history import changing
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.review.clips import read_clips
 from mouse_feats.video.encode import write_video
@@ -470,9 +471,12 @@ def test_labels_killed_or_out_of_space(lab, command):
         if results(folder) not in (before, after):
             with pytest.raises(mf.DataError, match="is incomplete"):
                 mf.load_dataset(folder / "out/x")
-        if results(folder) != after or [*folder.rglob("UNFINISHED-*")]:
+        with changing(folder / "out/x", None):  # as the next writer begins
+            assert results(folder) in (before, after)
+        if results(folder) == before:
             assert run(command, folder)[0] == 0
         assert results(folder) == after
+        assert len(mf.label_history(folder / "out/x")) == (2 if "add" in command else 0)
     for fault, cause in [(("full", 16), errno.EFBIG), (("quota", counts["fsync"]), errno.EDQUOT)]:
         assert_refused(run(command, folder := labelled(lab), *fault), os.strerror(cause))
         assert results(folder) == before
