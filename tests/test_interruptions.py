@@ -467,7 +467,8 @@ def test_labels_killed_or_out_of_space(lab, command):
     counts, after = counted(command, folder), results(folder)
     assert before != after
     for at in range(1, counts["change"] + 1):
-        assert run(command, folder := labelled(lab), "kill", at)[0] == -signal.SIGKILL
+        folder = labelled(lab)
+        assert run(command, folder, "kill", at)[0] == -signal.SIGKILL
         if results(folder) not in (before, after):
             with pytest.raises(mf.DataError, match="is incomplete"):
                 mf.load_dataset(folder / "out/x")
