@@ -77,6 +77,14 @@ def _seek(args: Namespace) -> None:
     show(args, result, format_seeker(result))
 
 
+def _audit(args: Namespace) -> None:
+    "Count how often an audit's intervals cover the true total time."
+    from mouse_feats.bench.audit import bench_audit, format_audit
+
+    result = bench_audit(args.dataset, args.run, **given(args, "split audits clips seed"))
+    show(args, result, format_audit(result))
+
+
 def add_commands(commands: Commands) -> None:
     parts = add_family(commands, "bench", "Measure a part beside its baselines.")
     add = add_command(parts, "lookup", _lookup, "bench lookup", "device json").add_argument
@@ -85,6 +93,13 @@ def add_commands(commands: Commands) -> None:
     add = add_command(parts, "predict", _predict, "bench predict", "device json").add_argument
     add("dataset", metavar="DATASET", nargs="?", help="pairs of animals (default: simulated)")
     add("--run", metavar="RUN", help="our model, plain or with folds (default: train a plain one)")
+    add = add_command(
+        parts, "audit", _audit, "bench audit", "seed json", split="train"
+    ).add_argument
+    add("dataset", metavar="DATASET", nargs="?", help="with labels (default: simulated)")
+    add("--run", metavar="RUN", help="a model with folds, or one that never saw these videos")
+    add("--audits", metavar="N", type=int, help="how many (default: 1000)")
+    add("--clips", metavar="N", type=int, help="of three seconds, in each (default: 300)")
     add_command(parts, "decode", _decode, "bench decode", "json")
     add = add_command(
         parts, "labeling", _labeling, "bench labeling", "steps device json"

@@ -97,7 +97,7 @@ def _accuracy(study: Study) -> Iterator[str]:
         f"Against the labels of {counted(len(study.scored), 'video')}{which}, the mean frame-wise "
         f"F1{' of the edited bouts' * study.joined.edited} was {scores.mean_f1:.2f}{interval}."
     )
-    if any(trial.video.suggested for trial in study.scored):
+    if scores.biased:
         yield "Some of those labels were of suggested clips, which biases that figure."
 
 # %% ../../nbs/08_review/09_methods.ipynb #011119dd
@@ -150,10 +150,11 @@ def methods_text(
     bin_seconds: float | None = None,
     column: str | None = None,
     effects: pd.DataFrame | None = None,
+    more: Iterable[str] = (),
 ) -> str:
-    "A paragraph on the data, model, accuracy and measures, and on the `effects` of `column`."
+    "A paragraph on the data, model, accuracy, measures and `effects` of `column`, with `more`."
     sentences = [*_data(study), *_source(study), *_unlike(study), *_accuracy(study)]
     sentences += _measures(study, bin_seconds)
     if column is not None and effects is not None and len(effects):
         sentences += _statistics(column, effects)
-    return " ".join([*sentences, f"Tables were made with mouse_feats {release()}."])
+    return " ".join([*sentences, *more, f"Tables were made with mouse_feats {release()}."])

@@ -37,6 +37,12 @@ from ..data.tables import write_table
 from ..formats.importer import open_videos
 from ..formats.pairing import Paths
 from .clips import join_clips
+from mouse_feats.review.corrected import (
+    audit_cautions,
+    audit_methods,
+    correct_totals,
+    corrected_sections,
+)
 from mouse_feats.review.errors import (
     confusion_table,
     disagreement_table,
@@ -238,14 +244,16 @@ def report(
         )
         bin_seconds = _round_bin(study) if bin_seconds is None else bin_seconds
         tables = _tables(study, compare, reference, bin_seconds)
-        methods = methods_text(study, bin_seconds, compare, tables.get("groups"))
+        tables |= (corrected := correct_totals(study, compare)).tables
+        audited = audit_methods(study, corrected)
+        methods = methods_text(study, bin_seconds, compare, tables.get("groups"), audited)
         linked, notes = _clips(study, cut, page, tables.get("disagreements"))
-        for note in [*lopsided(study, tables["animals"]), *notes]:
+        for note in [*lopsided(study, tables["animals"]), *audit_cautions(corrected), *notes]:
             warnings.warn(note, DataWarning, stacklevel=2)
         parts = sections(study, tables, linked, compare, bin_seconds)
         html = render_page(
             study,
-            [*parts, Section("methods", "Methods", methods)],
+            [*corrected_sections(corrected), *parts, Section("methods", "Methods", methods)],
             linked,
             quote(os.fsencode(folder.name)),
             facts=list(headline(study, tables["videos"])),

@@ -43,7 +43,7 @@ def headline(study: Study, videos: pd.DataFrame) -> Iterator[tuple[str, str, str
         low, high = study.scores.mean_f1_interval
         interval = "" if math.isnan(low) else f"[{low:.2f}, {high:.2f}] "
         on = f"on {counted(len(study.scored), 'video')}"
-        on += ", trained on" * bool(study.scores.trained_on)
+        on += ", trained on" * bool(study.scores.trained_on) + ", biased" * study.scores.biased
         yield "Mean frame F1", f"{study.scores.mean_f1:.2f}", interval + on
 
 
@@ -183,6 +183,8 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
         return Section("accuracy", "Accuracy", text)
     if study.scores is None:
         text = "No video here has labels of these actions, so accuracy on these videos is unknown."
+        if "audit_scores" in tables:
+            text = "The only labels here are an audit's. Its scores are under Corrected totals."
         return Section("accuracy", "Accuracy", text)
     scores, confusions = tables["scores"], tables["confusions"]
     columns = "Lab: lab_id | Action: action | Frame F1: f1 .2f | Precision: p .2f | Recall: r .2f"

@@ -39,9 +39,9 @@ def _checksum(videos: Iterable[Video], trials: bool = True) -> str:
     "Of the frames that are scored in `videos`, and of their `trials`."
     states = []
     for video in sorted(videos, key=lambda video: video.video_id):
-        times = [video.fact(f"trial_{edge}_s") if trials else None for edge in ("start", "stop")]
+        times = [float(trials and video.fact(f"trial_{e}_s") or 0) for e in ("start", "stop")]
         known = sorted((str(b), video.scored_for(b)) for b in video.looks_for)
-        states.append((video.video_id, video.n_frames, [t and float(t) for t in times], known))
+        states.append((video.video_id, video.n_frames, times, known))
     return f"{zlib.crc32(repr(states).encode()):08x}"
 
 
