@@ -156,7 +156,9 @@ def test_a_report_of_the_final_table_joins_bouts_and_scores_nothing(final, tmp_p
     assert "scores" not in report.tables
     with pytest.raises(mf.DataError, match="--keep-labels"):
         mf.score(videos, path)
-    assert mf.plot_ethogram(videos[0], path).axes
+    (ax,) = mf.plot_ethogram(videos[0], path).axes
+    drawn = [len(one.get_paths()) for one in ax.collections if one.get_label() == "_predicted"]
+    assert drawn == [len(plain)]
 
 
 def test_keeping_labels_from_the_shell(final, trained, cli):

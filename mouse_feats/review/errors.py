@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..core.errors import DataError
 from ..data.bouts import BOUT_COLUMNS, Behavior
-from ..data.presence import known_frames, picked_frames
+from ..data.presence import picked_frames
 from ..data.spans import Span, common_spans, covered, without
 from .measures import marked_if_biased
 from .study import Study, Trial
@@ -137,7 +137,7 @@ def _stretches(
 
 # %% ../../nbs/08_review/07_errors.ipynb #4f1b958b
 def _video_stretches(trial: Trial, bouts: pd.DataFrame, seconds: float, count: int) -> list[Any]:
-    known, alike = known_frames(trial.video), defaultdict(list)
+    known, alike = {b: trial.video.scored_for(b) for b in trial.truth or ()}, defaultdict(list)
     for names, own in bouts.groupby(BOUT_COLUMNS[1:4]):
         alike[*known.get(trial.video.canonical(Behavior.parse(*names)), ()),].append(own)
     found, kept = list[Any](), list[Any]()

@@ -25,7 +25,7 @@ from ..core.plotting import figure_of, new_axes
 from ..data.bouts import Behavior, no_bouts, read_bouts
 from ..data.dataset import Dataset
 from ..data.facts import animal_name, is_simulated, short_text
-from ..data.join import claimed_videos, find_video, join_bouts
+from ..data.join import claimed_videos, find_video, from_source, join_bouts
 from ..data.provenance import attach_provenance, read_provenance
 from ..data.spans import Span, without
 from ..data.video import Video
@@ -125,8 +125,11 @@ def _own_bouts(video: Video, bouts: pd.DataFrame | PathLike) -> pd.DataFrame:
     return join_bouts(alone, rows).bouts
 
 
-def _spans(video: Video, bouts: pd.DataFrame | PathLike | None) -> dict[Behavior, list[Span]]:
+def _spans(
+    video: Video, bouts: pd.DataFrame | PathLike | None, keep_labels: bool = True
+) -> dict[Behavior, list[Span]]:
     own = no_bouts() if bouts is None else _own_bouts(video, bouts)
+    own = own if keep_labels else own[~from_source(own, "label")]
     return gather_spans(own, {video.video_id: video.undirected})[video.video_id]
 
 # %% ../../nbs/08_review/02_ethogram.ipynb #d8ccc2d2
@@ -141,7 +144,8 @@ def plot_ethogram(
     """Draw the bouts of `video` in `predicted` over those in `truth`, by default its own labels,
     and return the figure. With `empty_rows=False`, a behaviour with no bout gets no row."""
     truth = video.bouts() if truth is None else truth
-    true, said = _spans(video, truth), _spans(video, predicted)
+    # The labels in a final table are no predictions, and would seem to agree with themselves.
+    true, said = _spans(video, truth), _spans(video, predicted, keep_labels=truth is None)
     looked_for = [video.canonical(behavior) for behavior in video.labeled]
     every = list(dict.fromkeys([*looked_for, *true, *said]))
     actions = list(dict.fromkeys(behavior.action for behavior in every))

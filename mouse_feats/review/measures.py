@@ -22,7 +22,7 @@ from .study import Study, Trial
 
 # %% ../../nbs/08_review/05_measures.ipynb #b3f468ed
 _MEASURES = ["observed_s", "total_s", "percent_time", "bouts", "mean_length_s", "latency_s"]
-_MEASURES += ["censored", "biased"]
+_MEASURES += ["censored"]
 
 
 def _before(spans: NDArray[np.float64], times: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -33,7 +33,7 @@ def _before(spans: NDArray[np.float64], times: NDArray[np.float64]) -> NDArray[n
 def _measure(
     trial: Trial, behaviors: Sequence[Behavior], edges: Sequence[float]
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    "The number and `_MEASURES` of each watched bin. `edges` are seconds from the trial's start."
+    "Each watched bin's number, `_MEASURES` and bias. `edges` are seconds from the trial's start."
     seen = trial.observed(*behaviors)
     for behavior in trial.people_only.intersection(behaviors):
         seen = common_spans(seen, trial.watched[behavior])
@@ -100,7 +100,17 @@ def animal_table(study: Study, bin_seconds: float | None = None) -> pd.DataFrame
             for k, measures in _measure(trial, behaviors, edges):
                 rows.append((*who, edges[k], edges[k + 1], *measures, coverage))
     bins = ["bin_start_s", "bin_stop_s"]
-    columns = [*_VIDEO, "animal", "name", "animal_id", "action", *bins, *_MEASURES, "coverage"]
+    columns = [
+        *_VIDEO,
+        "animal",
+        "name",
+        "animal_id",
+        "action",
+        *bins,
+        *_MEASURES,
+        "biased",
+        "coverage",
+    ]
     table = marked_if_biased(pd.DataFrame(rows, columns=columns))
     return table.drop(columns=[] if bin_seconds else bins)
 
@@ -115,7 +125,7 @@ def pair_table(study: Study) -> pd.DataFrame:
                 directed = behavior.action not in trial.undirected
                 rows.append((*_video(trial), *behavior.names, *names, directed, *measures))
     who = ["agent_id", "target_id", "action", "agent_name", "target_name", "directed"]
-    return marked_if_biased(pd.DataFrame(rows, columns=[*_VIDEO, *who, *_MEASURES]))
+    return marked_if_biased(pd.DataFrame(rows, columns=[*_VIDEO, *who, *_MEASURES, "biased"]))
 
 # %% ../../nbs/08_review/05_measures.ipynb #b2adf60a
 def video_table(study: Study) -> pd.DataFrame:
