@@ -216,3 +216,14 @@ def test_every_clip_has_a_chance_and_none_is_drawn_twice(doubts, count):
     rows = draw_rows(chances, np.arange(len(doubts)) // 4, np.random.default_rng(0))
     assert len({*rows}) == len(rows) == min(count, len(doubts))
     assert {*np.flatnonzero(chances == 1)} <= {*rows}
+
+
+def test_an_audit_outlasts_new_videos_and_a_trial_that_is_given_later(videos):
+    clips = label(videos, draw(videos))
+    new = Recording({"lab_id": "A", "video_id": 0, "frames_per_second": 10}, videos[0].tracks())
+    write_dataset(videos.root, [new], "train")
+    table = pd.read_csv(videos.table_path).assign(trial_stop_s=FRAMES / 10)
+    table.to_csv(videos.table_path, index=False)
+    now = mf.load_dataset(videos.root, "train")
+    assert len(now) == 4
+    assert totals(now)[0]["corrected_s"][0] == pytest.approx(on_paper("rear", NOTHING, clips))

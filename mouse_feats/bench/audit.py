@@ -74,7 +74,8 @@ def _real_clips(dataset: PathLike, folder: PathLike, split: str | None, seconds:
     return _Clips(pool.actions, numbers, true, predicted, doubts_in(clips, pool))
 
 # %% ../../nbs/12_bench/14_audit.ipynb #f716aa45
-_MODELS = {  # the share of clips with the action; of those, missed in two groups; of the rest, false
+# The share of clips with the action; of those, missed in each of two groups; of the rest, false.
+_MODELS = {
     "common": (0.4, (0.15, 0.15), 0.15),
     "rare": (0.03, (0.3, 0.3), 0.02),
     "nearly perfect": (0.08, (0.02, 0.02), 0.001),

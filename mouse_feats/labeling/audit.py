@@ -6,6 +6,7 @@
 __all__ = ['all_clips', 'doubts_in', 'clip_chances', 'draw_rows', 'draw_audit']
 
 # %% ../../nbs/10_labeling/04_audit.ipynb #54e76e40
+import itertools
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ def _cut(span: Span, frames: int) -> list[Span]:
     edges = [*range(*span, frames), span[1]]
     if len(edges) > 2 and edges[-1] - edges[-2] < frames / 2:
         edges[-2] = (edges[-3] + edges[-1]) // 2
-    return list(zip(edges, edges[1:], strict=False))
+    return list(itertools.pairwise(edges))
 
 
 def all_clips(videos: Dataset, actions: Sequence[str], seconds: float) -> pd.DataFrame:
@@ -52,7 +53,7 @@ _EVEN = 0.4
 
 
 def doubts_in(clips: pd.DataFrame, pool: Pool) -> _Floats:
-    "[clips, actions]: the doubt of `pool`, over all its subjects, at the middle of each of `clips`."
+    "[clips, actions]: the doubt of `pool`, over its subjects, at the middle of each of `clips`."
     known = pd.DataFrame(pool.doubt).groupby([pool.clips[k] for k in clips.columns[:3]]).sum()
     found = np.zeros((len(clips), len(pool.actions)))
     for video_id, own in known.groupby(level=0):

@@ -88,9 +88,9 @@ def _row(entries: Sequence[_Entry], clips: int) -> dict[str, Any]:
 
 # %% ../../nbs/08_review/15_corrected.ipynb #60afddb0
 _KEPT = (
-    "These bouts have people's labels in place of what the model found in the audited clips, so its "
-    "error cannot be measured. For corrected totals, report on what `predict` writes without "
-    "--keep-labels: they count the labels too."
+    "These bouts have people's labels in place of what the model found in the audited clips, so "
+    "its error cannot be measured. For corrected totals, report on what `predict` writes without "
+    "--keep-labels. Those totals count the labels too."
 )
 _EDITED = "If the bouts were edited with the audit's clips in mind, the intervals are too narrow."
 
@@ -138,11 +138,14 @@ def plot_corrected(totals: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(6.4, 1.1 + 0.26 * len(totals)), layout="constrained")
     ax, rows = figure.subplots(), range(len(totals))
     ax.hlines(rows, totals["corrected_percent_low"], totals["corrected_percent_high"])
-    ax.plot(totals["corrected_percent"], rows, "o", label="corrected")
+    shares, sure = totals["corrected_percent"], totals["corrected_s_low"].notna()
+    ax.plot(shares.where(sure), rows, "C0o", label="corrected")
+    if not sure.all():
+        ax.plot(shares.mask(sure), rows, "C0o", mfc="none", label="too few clips for an interval")
     ax.plot(100 * totals["predicted_s"] / totals["trial_s"], rows, "kx", label="predicted")
     ax.set_yticks(rows, _names(totals).tolist(), parse_math=False)
     ax.set(xlabel="Time (% of the trials)", xlim=(0, None), ylim=(len(totals) - 0.5, -0.5))
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
     return figure
 
 # %% ../../nbs/08_review/15_corrected.ipynb #e890e820
@@ -166,9 +169,9 @@ def corrected_sections(corrected: Corrected) -> Iterator[Section]:
     text, plots, tables = [], [], []
     if (totals := corrected.tables.get("corrected_totals")) is not None:
         text.append(
-            "Total time, corrected for the model's error by the clips of an audit. The 95% interval "
-            "is for the error of scoring, not for the variation between animals: it says what "
-            "people would have found in these videos, and is no test of a difference between "
+            "Total time, corrected for the model's error by the clips of an audit. The 95% "
+            "interval is for the error of scoring, not for the variation between animals: it says "
+            "what people would have found in these videos, and is no test of a difference between "
             "groups. The other sections are not corrected."
         )
         columns = (
@@ -193,8 +196,9 @@ def audit_methods(study: Study, corrected: Corrected) -> Iterator[str]:
     if "corrected_totals" in corrected.tables:
         yield (
             f"People labelled {counted(sum(len(v.audit) for v in study.videos), 'clip')} that were "
-            "drawn at random with known probabilities and never trained on. With these, total times "
-            "were corrected for the model's error by prediction-powered inference (Angelopoulos et "
-            "al. 2023), with a tuned weight on the predictions and 95% intervals widened for skew. "
+            "drawn at random with known probabilities and never trained on. With these, total "
+            "times were corrected for the model's error by prediction-powered inference "
+            "(Angelopoulos et al. 2023), with a tuned weight on the predictions and 95% intervals "
+            "widened for skew. "
             "Those intervals are for the error of scoring, not for the variation between animals."
         )

@@ -39,7 +39,7 @@ def _checksum(videos: Iterable[Video], trials: bool = True) -> str:
     "Of the frames that are scored in `videos`, and of their `trials`."
     states = []
     for video in sorted(videos, key=lambda video: video.video_id):
-        times = [float(trials and video.fact(f"trial_{e}_s") or 0) for e in ("start", "stop")]
+        times = [trials * float(video.fact(f"trial_{edge}_s") or 0) for edge in ("start", "stop")]
         known = sorted((str(b), video.scored_for(b)) for b in video.looks_for)
         states.append((video.video_id, video.n_frames, times, known))
     return f"{zlib.crc32(repr(states).encode()):08x}"
@@ -145,7 +145,7 @@ class Part(NamedTuple):
 
 # %% ../../nbs/06_scoring/04_audits.ipynb #ea426f34
 def _known_before(audit: Audit, case: Case) -> list[Span] | None:
-    "The frames of `case` that were known when `audit` was drawn; `None` if it cannot tell the rest."
+    "The frames of `case` that were known when `audit` was drawn; `None` if it was not in it."
     video, behavior = case[:2]
     if behavior not in video.looks_for and any(b.action == behavior.action for b in video.labeled):
         return None  # nobody watches this pair for it

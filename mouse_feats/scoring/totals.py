@@ -32,7 +32,7 @@ _Z, _UNSEEN = 1.959964, 0.25
 def _reach(errors: _Floats, chance: _Floats, unseen: float) -> float:
     "How far the truth may lie above an estimate with these centred, weighted `errors`."
     variance = (1 - chance) @ errors**2 * len(errors) / (len(errors) - 1) + _UNSEEN * unseen**2
-    third = (1 - chance) @ errors**3 + _UNSEEN * unseen**3
+    third = float((1 - chance) @ errors**3) + _UNSEEN * unseen**3
     shift = _Z**2 / 2 * max(third, 0) / variance if variance else 0
     return float(shift + math.sqrt(_Z**2 * variance + shift**2))
 
@@ -45,7 +45,7 @@ FEWEST_POSITIVES = 10
 
 
 class Total(NamedTuple):
-    "An `estimate` with its 95% interval, or NaNs, from `clips` of which `positives` show the action."
+    "An `estimate` and its 95% interval, or NaNs. Of its `clips`, `positives` show the action."
 
     estimate: float
     low: float
@@ -57,7 +57,7 @@ class Total(NamedTuple):
 def estimate_total(
     true: _Floats, predicted: _Floats, weight: _Floats, chance: _Floats, predicted_total: float
 ) -> Total:
-    """The true total of which the model says `predicted_total`, from the arrays [clips] of an audit.
+    """The true total where the model says `predicted_total`, from an audit's arrays [clips].
     `weight` is 1 / `chance` for a single audit, and 0 for a clip that is no part of this total."""
     y, f, inside = true * weight, predicted * weight, weight > 0
     counts = int(inside.sum()), int((y > 0).sum())
@@ -103,9 +103,9 @@ def why_unusable(audit: Audit, cases: Sequence[Case]) -> str | None:
     "Why `audit` cannot correct the total of `cases`, which are all of one action; or `None`."
     if audit.before is None:
         return (
-            f"Audit {audit.name or 'clips'} cannot correct the totals, as what was scored at the time "
-            "can no longer be told: videos, trials or labels have changed other than by `labels "
-            "add`, or its history is lost. Restore them, or draw another audit."
+            f"The audit {audit.name or 'list'} cannot correct the totals, as what was scored at "
+            "the time can no longer be told: videos, trials or labels have changed other than by "
+            "`labels add`, or their history is lost. Restore them, or draw another audit."
         )
     if audit.name:
         return None
