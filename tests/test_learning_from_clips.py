@@ -116,3 +116,14 @@ def test_clips_that_nobody_suggested_are_not_called_biased(tmp_path):
     run = mf.train(videos, tmp_path / "run", **QUICK)
     assert (run.learnt.in_clips, run.learnt.suggested) == (["chase"], [])
     assert "biased" not in repr(run)
+
+
+def test_a_rate_from_the_first_clips_is_chosen_again(tmp_path):
+    videos, truth = unlabelled(tmp_path / "data", 1)
+    watched, rates, run = clips([1], range(0, 1700, 200)), [], None
+    brief = throughout(clips([1], range(10, 1700, 200)), "chase")
+    for bouts in (brief.assign(stop_frame=brief.start_frame + 3), truth):
+        mf.add_labels(videos, bouts, watched, actions="chase")
+        run = mf.train(videos, tmp_path / "run", init=run, overwrite=True, steps=1, progress=False)
+        rates.append(round(run.config.features_config.hz))
+    assert rates == [30, 15]

@@ -134,9 +134,12 @@ _INHERITED = {
 }
 
 
-def inherit_settings(config: TrainConfig, earlier: TrainConfig, name: object) -> TrainConfig:
-    "A copy of `config` in which the size and windows that it left out are those of run `name`."
+def inherit_settings(
+    config: TrainConfig, earlier: TrainConfig, name: object, windows: bool = True
+) -> TrainConfig:
+    "A copy of `config` in which the size and `windows` that it left out are those of run `name`."
     unset = {k: names - getattr(config, k).model_fields_set for k, names in _INHERITED.items()}
+    unset = unset if windows else {"model": unset["model"]}
     taken = earlier.model_dump(include=unset, exclude_defaults=not earlier.actions)
     config = TrainConfig.resolve(config, **taken)
     if config.model.width != earlier.model.width:

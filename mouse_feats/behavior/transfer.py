@@ -14,6 +14,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from .choices import usual_samples
 from .config import TrainConfig, inherit_settings
 from .network import BehaviorNetwork
 from .own_code import OwnCode
@@ -61,7 +62,11 @@ class WarmStart:
 
     def settings(self, config: TrainConfig) -> TrainConfig:
         "`config`, with the run's size and windows where it sets none."
-        return inherit_settings(config, self.run.config, self.name)
+        earlier = self.run.config
+        usual = earlier.features_config.frames_in_window == usual_samples(earlier)
+        # A rate that was guessed from the first few clips must not last through every round.
+        guessed = usual and bool(self.run.learnt.in_clips)
+        return inherit_settings(config, earlier, self.name, windows=not guessed)
 
     def seen(
         self, videos: Iterable[Video], config: TrainConfig, lookup: FeaturesLookup
