@@ -21,7 +21,7 @@ setup(
     author=cfg["author"],
     python_requires=f">={cfg['min_python']}",
     packages=find_packages(include=[package, f"{package}.*"]),
-    package_data={package: ["py.typed", "review/assets/*"]},
+    package_data={package: ["py.typed", "*/assets/*"]},
     install_requires=cfg["requirements"].split(),
     extras_require={
         key.removesuffix("_requirements"): value.split()

@@ -101,6 +101,8 @@ if TYPE_CHECKING:
     from mouse_feats.video import repeat_tensor as repeat_tensor
     from mouse_feats.video import resize_frame as resize_frame
     from mouse_feats.video import save_features as save_features
+    from mouse_feats.workbench.opening import annotate as annotate
+    from mouse_feats.workbench.opening import view as view
 
 __getattr__, __dir__ = lazy_names(
     "mouse_feats",
@@ -159,6 +161,7 @@ __getattr__, __dir__ = lazy_names(
         "formats.importer": "import_files",
         "review.checking": "check_dataset",
         "formats.exporter": "export_bouts",
+        "workbench.opening": "view annotate",
         "demo": "run_demo",
     },
 )
