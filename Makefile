@@ -6,10 +6,14 @@ OLDEST := $(shell sed -n 's/^min_python = //p' settings.ini)
 ENVS ?= .envs
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-all test-newest test-oldest docs lock
+.PHONY: demo notebook test test-all test-newest test-oldest docs lock
 
 demo: .venv/.run
 	.venv/bin/mouse-feats demo --out demo
+
+notebook: .venv/.notebook
+	[ -e demo/run/run.json ] || .venv/bin/mouse-feats demo --out demo
+	.venv/bin/mouse-feats annotate demo/data --split test --run demo/run
 
 test: .venv/.dev
 	tools/check.sh
@@ -30,7 +34,7 @@ test-oldest: $(ENVS)/python$(OLDEST)/bin/python | .venv/bin/uv
 
 # Install the package and its extras, with the options $(2), beside the Python in the folder $(1).
 define test_in
-.venv/bin/uv pip install --quiet --compile-bytecode --python $(1)/python $(2) --editable '.[bench,browser,excel,lightning,sleap]' pytest pytest-xdist hypothesis ipykernel
+.venv/bin/uv pip install --quiet --compile-bytecode --python $(1)/python $(2) --editable '.[bench,browser,excel,lightning,notebook,sleap]' pytest pytest-xdist hypothesis ipykernel
 PATH="$(1):$$PATH" python -m pytest -n 2 --dist loadfile -m "not slow"
 $(1)/mouse-feats demo --out $(1)/../demo
 endef
@@ -65,12 +69,16 @@ $(ENVS)/python%/bin/python: | .venv/bin/uv
 	$(PIP) --editable .
 	touch $@
 
-.venv/.dev: settings.ini requirements.lock | .venv/bin/python
-	$(PIP) --editable '.[dev,bench,excel,sleap]'
+.venv/.notebook: settings.ini requirements.lock | .venv/bin/python
+	$(PIP) --editable '.[notebook]'
 	touch $@ .venv/.run
 
+.venv/.dev: settings.ini requirements.lock | .venv/bin/python
+	$(PIP) --editable '.[dev,bench,browser,excel,notebook,sleap]'
+	touch $@ .venv/.run .venv/.notebook
+
 .venv/.heavy: .venv/.dev
-	$(PIP) --editable '.[lightning,browser]'
+	$(PIP) --editable '.[lightning]'
 	touch $@
 
 # Triton gets a folder of its own, since torch behaves differently where it can be imported.

@@ -7,10 +7,9 @@ if [[ ${1:-} == --all ]]; then flags="slow" marks=""; fi
 python tools/nb.py check
 ruff check .
 ruff format --check .
-assets=mouse_feats/review/assets
-DENO_NO_UPDATE_CHECK=1 deno lint --quiet --rules-include=no-undef,no-eval,eqeqeq $assets
-djlint --lint $assets
-python tools/lint_css.py $assets/*.css
+DENO_NO_UPDATE_CHECK=1 deno lint --quiet --rules-include=no-undef,no-eval,eqeqeq mouse_feats/*/assets
+djlint --lint mouse_feats/review/assets
+python tools/lint_css.py mouse_feats/*/assets/*.css
 mypy
 lint-imports
 python tools/nb.py test --flags "$flags"

@@ -65,9 +65,29 @@ def _undo(args: Namespace) -> None:
     print(f"Took back addition {last.number}, made by {last.by} at {last.when}.")
 
 # %% ../../nbs/14_cli/09_labels.ipynb #c62f7f87
+def _annotate(args: Namespace) -> int:
+    "Open JupyterLab on a ready notebook, in which to watch clips and label them."
+    from mouse_feats.workbench.launch import launch
+
+    options = ["--no-browser"] * args.no_browser + [f"--port={args.port}"] * bool(args.port)
+    return launch(args.dataset, options, **given(args, "run clips actions by split"))
+
+
+def _add_annotate(commands: Commands) -> None:
+    parser = add_command(commands, "annotate", _annotate, "annotate study", "actions", "train")
+    add = parser.add_argument
+    add("dataset", metavar="DATASET", help="the dataset's folder, which keeps the labels")
+    add("--run", metavar="RUN", help="a model to make proposals (default: the last round's)")
+    add("--clips", metavar="CLIPS.csv", help="clips to go through (default: the last round's)")
+    add("--by", metavar="NAME", help="who labels (default: the login name)")
+    add("--port", metavar="N", type=int, help="the port for JupyterLab")
+    add("--no-browser", action="store_true", help="only print the address, as on a remote machine")
+
+# %% ../../nbs/14_cli/09_labels.ipynb #8096c3aa
 def add_commands(commands: Commands) -> None:
     "Add `suggest`, and `labels` with its commands."
     _add_suggest(commands)
+    _add_annotate(commands)
     family = add_family(commands, "labels", "Add labels clip by clip, list them, or undo the last.")
     example = "labels add study bouts.csv --watched clips.csv"
     adding = add_command(family, "add", _add, example, split="train")

@@ -126,18 +126,19 @@ def _ethogram(study: Study, trial: Trial, names: dict[str, int]) -> dict[str, An
     truth, rows = {} if labels else trial.truth or {}, []
     for behavior in _rows(trial):
         who = names.setdefault(trial.who(behavior), len(names))
-        found = _steps(trial.found[behavior], clock)
-        true = _steps(truth[behavior], clock) if behavior in truth else None
         alone = labels or behavior in trial.people_only
-        absent = [] if alone else _steps(without(whole, trial.watched[behavior]), clock)
-        known = trial.watched[behavior] if alone else video.scored_for(behavior)
-        unscored = _steps(without(video.scored, known), clock) if alone or true is not None else []
-        rows.append([who, study.actions.index(behavior.action), found, true, absent, unscored])
+        known = trial.watched[behavior] if alone else video.scored_for(behavior) if truth else whole
+        layers = {
+            "bout": trial.found[behavior],
+            "label": truth.get(behavior, []),
+            "unscored": without(whole, known),
+            "absent": [] if alone else without(whole, trial.watched[behavior]),
+        }
+        steps = {kind: _steps(spans, clock) for kind, spans in layers.items() if spans}
+        rows.append([who, study.actions.index(behavior.action), steps])
     return {
         "title": f"{trial.title}, {video.lab_id}",
         "seconds": clock.duration(whole),
-        "labelled": bool(truth),
-        "unscored": _steps(without(whole, video.scored), clock) if truth or labels else [],
         "outside": _steps(without(whole, [trial.window]), clock),
         "rows": rows,
     }

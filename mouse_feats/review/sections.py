@@ -240,7 +240,7 @@ def sections(
         "ethograms",
         "Ethograms",
         "Drag to zoom in. A video's name in any table leads here."
-        + " Click a bout marked ▶ to watch its clip." * bool(len(clips)),
+        + " Click an outlined bout to watch its clip." * bool(len(clips)),
         tables=[
             Table("clips", "Clips", clips.assign(play="▶ Play"), played),
             Table("videos", "Videos", tables["videos"], videos),
