@@ -127,7 +127,7 @@ class _Saving(_Stepping):
 
     def _reread(self, video_id: int) -> None:
         self.video = video_id
-        self._amounts[video_id] = labelled(self.video)
+        self._amounts[video_id] = labelled(self.videos.video(video_id))
 
     def _do_undo(self) -> Message:
         if not self._made:
@@ -226,7 +226,8 @@ class Editor(_Training):
 
     def _scene(self) -> Message:
         self._actions |= dict.fromkeys(self.kinds)
-        scene = super()._scene() | {"key": self._key, "clips": bool(self._tasks), "clip": None}
+        scene = super()._scene()
+        scene |= {"key": self._key, "clips": bool(self._tasks), "clip": None}
         for layers in (row["layers"] for row in scene["rows"]):
             layers["proposal"] = common_spans(merge_spans(layers.pop("bout")), layers["unscored"])
         scene["totals"] = [total(self._amounts.values(), name) for name in self.kinds]

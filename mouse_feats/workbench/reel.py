@@ -45,7 +45,7 @@ class Reel:
         self.video, self._scene = video, _scene(video)
         assert self._scene.tracks is not None
         self.tracks, self.edges = self._scene.tracks, skeleton_edges(self._scene.tracks)
-        lost = np.isnan(self.tracks.xy[..., 0]).all(-1).T
+        lost = np.all(np.isnan(self.tracks.xy[..., 0]), axis=-1).T
         #: For each animal, the frames in which it has no point.
         self.gaps: dict[int, list[Span]] = dict(zip(self.tracks.mice, map(runs, lost), strict=True))
 

@@ -215,7 +215,7 @@ export function timeline({onseek, onview, onopen, onedit, bare} = {}) {
     html("button", {title: text, "aria-label": text, onclick: run}, button));
   const root = html("div", {class: "mf-timeline"}, legend, rows, axis,
     html("div", {class: "mf-tools"}, ...buttons, pan), told, ...bare ? [] : [keyList(alone)]);
-  new ResizeObserver(draw).observe(root);
+  new globalThis.ResizeObserver(draw).observe(root);
 
   function drawLegend() {
     const has = kind => kind === "curve" ? curves && Object.keys(curves.values).length

@@ -126,12 +126,12 @@ export function stage(ask, onshow) {
     own.time = Math.min(own.time, seconds(after(wanted)) + .1 * speed);
     update();
     if (shown === wanted && wanted >= own.until - 1) pause();
-    else requestAnimationFrame(next => tick(next, own));
+    else globalThis.requestAnimationFrame(next => tick(next, own));
   }
   function play(until = reel.frames) {
     const own = playing = {until, time: seconds(wanted)};
     backwards = false;
-    requestAnimationFrame(now => tick(now, own));
+    globalThis.requestAnimationFrame(now => tick(now, own));
   }
   function pause() {
     if (!playing) return;
