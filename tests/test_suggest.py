@@ -103,15 +103,19 @@ def test_a_pair_that_is_scored_throughout_leaves_the_others(tmp_path):
     assert clips[["agent_id", "target_id"]].to_numpy().tolist() == [["mouse1", "mouse3"]] * 2
 
 
-def test_a_rare_action_gets_its_turn_and_its_doubtful_clips():
-    unsure = np.full((1000, 2), 1e-3, np.float32)
-    unsure[:500, 0] = unsure[-20:, 1] = 0.9
-    clips = pd.DataFrame({"video_id": 1, "start_frame": range(1000), "seconds": 3})
-    motion = np.random.default_rng(0).normal(size=(1000, 10)).astype(np.float32)
-    pool = Pool(clips, motion, ["common", "rare"], unsure / 2, unsure)
-    drawn = dict(draw_clips(pool, _turns(pool, None, 0), seconds=90, seed=0))
-    assert Counter(drawn.values())["unsure of rare"] == 10
-    assert all(row >= 980 for row, reason in drawn.items() if reason == "unsure of rare")
+def test_a_rare_action_gets_its_turn_and_held_out_videos_a_fair_sample():
+    unsure = np.full((1200, 2), 1e-4, np.float32)
+    unsure[:500, 0] = unsure[980:1001, 1] = 0.9
+    clips = pd.DataFrame({"video_id": 1, "start_frame": range(1200), "seconds": 3})
+    motion = np.random.default_rng(0).normal(size=(1200, 10)).astype(np.float32)
+    pool = Pool(clips.assign(held_out=clips.index >= 1000), motion, ["a", "b"], unsure / 2, unsure)
+    drawn = pd.Series(dict(draw_clips(pool, _turns(pool, None, 0), seconds=72, seed=0)))
+    rows = {reason[:11]: own.index for reason, own in drawn.groupby(drawn)}
+    assert [len(rows[key]) for key in ("unsure of a", "unsure of b", "at random, ")] == [10, 10, 4]
+    assert rows["unsure of a"].max() < 500
+    assert 980 <= rows["unsure of b"].min() < rows["unsure of b"].max() < 1000
+    assert rows["at random, "].min() >= 1000
+    assert len(dict(draw_clips(pool, _turns(pool, None, 0), seconds=9000, seed=0))) == 1200
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +141,15 @@ def test_the_pool_holds_the_means_of_predict_proba(trained):
     pool, table = clip_pool(videos, run), mf.predict_proba(run, videos)
     means = table.groupby([table["frame"] // 90, "agent_id"], observed=True)[pool.actions].mean()
     np.testing.assert_allclose(pool.chance, means.groupby(level=0).max(), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::mouse_feats.DataWarning")
+def test_held_out_videos_are_known_by_their_tracks(trained, tmp_path):
+    run = mf.load_run(trained[0])
+    made = [replace(simulate_recording(seed=k, video_id=2 - k), bouts=None) for k in range(3)]
+    clips = clip_pool(mf.write_dataset(tmp_path, made), run).clips
+    held = {2 - k for k in run.learnt.held_out_videos}
+    assert {*clips["video_id"][clips["held_out"]]} == held != set()
 
 
 def test_actions_that_a_run_failed_to_learn_or_never_saw_get_clips(trained):

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..behavior.inference import calibrated, raw_outputs
 from ..behavior.preparation import Surveyed, surveyed, together
-from ..behavior.run import Run
+from ..behavior.run import Run, recognise
 from ..behavior.search import Loaded, open_search
 from ..core.errors import DataError, listed
 from ..core.progress import Progress
@@ -77,9 +77,10 @@ def _kinds(
 # %% ../../nbs/10_labeling/02_pool.ipynb #4e1636c8
 @dataclass(frozen=True)
 class Pool:
-    """`clips` has the columns of a list of clips, and `seconds`. `motion` [clips, 10] is that of
-    `clip_motion`. `chance` and `doubt` [clips, actions] are a run's means over a clip's frames, for
-    the pair that has most, and NaN where it says nothing."""
+    """`clips` has the columns of a list of clips, their `seconds`, and whether a run `held_out`
+    their video. `motion` [clips, 10] is that of `clip_motion`. `chance` and `doubt`
+    [clips, actions] are the run's means over a clip's frames, for the pair that has most, and NaN
+    where it says nothing."""
 
     clips: pd.DataFrame
     motion: _Floats
@@ -102,6 +103,8 @@ def _pools(
     motion = clip_motion(tracks, edges, video.fps, objects - {b.agent for b in wanted})
     opinions = _opinions(*said, wanted, edges) if said else {}
     actions, lengths = said[0].config.actions if said else [], np.diff(video.clock.seconds(edges))
+    learnt = said[0].learnt if said else None
+    held = bool(learnt and not learnt.folds and recognise(learnt, video.identity) == (True, 0))
     for subject, free in offered.items():
         summary = np.full((2, len(free), len(actions)), np.nan, np.float32)
         for behavior, own in opinions.items():
@@ -112,7 +115,12 @@ def _pools(
         target = "self" if agent and target == agent else target
         alone = len({*subject[2:]} & motion.keys()) == 1 or len(motion) > 2
         watched = [motion[subject.agent]] if alone and subject.agent in motion else motion.values()
-        clips = {"video_id": video.video_id, "agent_id": agent, "target_id": target}
+        clips = {
+            "video_id": video.video_id,
+            "agent_id": agent,
+            "target_id": target,
+            "held_out": held,
+        }
         spans = {"start_frame": edges[:-1], "stop_frame": edges[1:], "seconds": lengths}
         moving = np.fmax.reduce([*watched])[free]
         yield Pool(pd.DataFrame(clips | spans)[free], moving, actions, *summary[:, free])
