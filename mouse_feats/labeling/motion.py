@@ -30,7 +30,7 @@ def _measures(xy: NDArray[np.float32], k: int, centres: NDArray[np.float32]) -> 
     nearest = np.fmin.reduce(gaps, 1, initial=np.nan)
     lengths = np.stack([np.linalg.norm(step, axis=-1), fidget, size, nearest], 1) / (usual + 1e-6)
     lost = np.isnan(points[..., 0]).mean(1)
-    return np.column_stack([np.log(lengths + [0.05, 0.05, 0.5, 1]), lost])
+    return np.column_stack([np.log(lengths + np.array([0.05, 0.05, 0.5, 1])), lost])
 
 # %% ../../nbs/10_labeling/01_motion.ipynb #e2ff3148
 def clip_motion(
