@@ -3,12 +3,15 @@ import os
 # Test processes run side by side; torch's idle threads would spin on each other's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mouse_feats.bench.lab import chromium
 from mouse_feats.cli import main
+from mouse_feats.core.errors import DataError
 
 settings.register_profile(
     "seeded",
@@ -29,6 +32,17 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"no real data at {folder}; set MOUSE_FEATS_SHARED to its folder")
     return folder.resolve()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium. Without it a test skips, but in CI, where it fails."""
+    with ExitStack() as stack:
+        try:
+            found = stack.enter_context(chromium())
+        except DataError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        yield found
 
 
 @pytest.fixture

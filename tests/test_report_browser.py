@@ -1,7 +1,6 @@
 """The report in a real browser, opened from a file."""
 
 import itertools
-import shutil
 import time
 
 import numpy as np
@@ -15,29 +14,21 @@ from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.review.clips import cut_clips
 from mouse_feats.review.report import report
 
-pytestmark = pytest.mark.slow
 NAMES = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(2)> \"'&amp;", "=cmd $x$"]
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
-QUIET += " --disable-component-update --disable-sync"
 
 
 @pytest.fixture
-def tab():
-    """A tab that keeps its `requests`, and fails the test on any script error or alert."""
-    api = pytest.importorskip("playwright.sync_api", reason="needs the `browser` extra")
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    if (path := next(found, None)) is None:
-        pytest.skip("needs chromium on PATH")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET.split())
-        page, problems = browser.new_page(viewport={"width": 1280, "height": 900}), []
+def tab(browser, request):
+    """A tab that keeps what it `asked` for, and fails the test on any script error or alert."""
+    options = getattr(request, "param", {"viewport": {"width": 1280, "height": 900}})
+    with browser.new_context(**options) as context:
+        page, problems = context.new_page(), []
         page.asked = []
         page.on("request", lambda request: page.asked.append(request.url))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
         page.on("console", lambda line: line.type == "error" and problems.append(line.text))
         yield page
-        browser.close()
     assert problems == []
 
 
@@ -45,11 +36,20 @@ def column(tab, table, k):
     return tab.locator(f"[data-table={table}] tbody td:nth-child({k})").all_text_contents()
 
 
-def test_names_are_text_and_a_bout_plays_its_clip(tmp_path, tab):
-    home = tmp_path / "before"
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """A report that has been moved, and the name of its one clip. Its videos last 20 s, and its
+    first shows mouse 1 with bouts at 2 to 4 s and, with the clip, at 10 to 11 s."""
+    home = tmp_path_factory.mktemp("report") / "before"
     recordings = [
         simulate_recording(
-            seed=k, seconds=20, video_id=k, video_name=name, mouse1_name=name, dose=name
+            seed=k,
+            seconds=20,
+            labeled=["sniff"],
+            video_id=k,
+            video_name=name,
+            mouse1_name=name,
+            dose=name,
         )
         for k, name in enumerate(NAMES)
     ]
@@ -58,36 +58,117 @@ def test_names_are_text_and_a_bout_plays_its_clip(tmp_path, tab):
         labeled[:] = [entry.replace("sniff", NAMES[0]) for entry in labeled]
         recording.bouts["action"] = recording.bouts["action"].replace("sniff", NAMES[0])
     videos = write_dataset(home / "data", recordings, "test")
-    bouts = videos.bouts().iloc[1:]
-    chosen = bouts[bouts["action"] == NAMES[0]].tail(1)
-    (clip,) = cut_clips(videos, chosen, home / "my #1 clips? 5%", progress=False)["file"]
+    own = [(0, "mouse1", "mouse2", NAMES[0], *span) for span in [(60, 120), (300, 330)]]
+    own = pd.DataFrame(own, columns=BOUT_COLUMNS)
+    bouts = pd.concat([own, videos.bouts().query("video_id > 0")], ignore_index=True)
+    (clip,) = cut_clips(videos, own.tail(1), home / "my #1 clips? 5%", progress=False)["file"]
     report(videos, bouts, home / "r.html", compare="dose", clips=home / "my #1 clips? 5%")
-    page = home.rename(tmp_path / "moved") / "r.html"
+    return (home.rename(home.with_name("moved")) / "r.html").as_uri(), clip
 
-    tab.goto(page.as_uri())
-    assert [url for url in tab.asked if not url.startswith("data:")] == [page.as_uri()]
+
+def test_names_are_text_and_nothing_is_fetched(written, tab):
+    tab.goto(written[0])
+    assert [url for url in tab.asked if not url.startswith("data:")] == [written[0]]
     assert column(tab, "videos", 1) == NAMES
-    assert NAMES[0] in tab.locator("#ethogram title").all_text_contents()
+    assert NAMES[0] in tab.locator("#ethogram .mf-row > span").all_text_contents()
     assert NAMES[0] in tab.inner_text("#methods")
     assert tab.locator("script").count() == 2
     assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 100)")
 
-    tab.click("#ethogram .clip[data-kind=bout]")
-    for _ in range(100):  # the page's policy forbids the eval that wait_for_function uses
-        if tab.locator("video").evaluate("film => film.currentTime") > 0.2:
-            break
-        tab.wait_for_timeout(100)
-    assert tab.locator("video").evaluate("film => film.currentTime > 0.2 && film.videoWidth > 0")
-    assert tab.locator("video").is_visible()
-    assert tab.locator("video").evaluate("film => film.currentSrc").endswith(clip)
-    tab.keyboard.press("Escape")
-
     tab.click("[data-table=disagreements] tbody button")
     assert tab.locator("#video").evaluate("list => list.selectedIndex") == 0
-    assert tab.locator("#ethogram .marked").count() == 1
+    assert tab.locator("#ethogram [data-kind=stretch]").count() > 0
     tab.evaluate("dispatchEvent(new Event('beforeprint'))")
-    assert tab.locator("#printed svg").count() == 3
+    assert tab.locator("#printed .mf-timeline").count() == 3
+
+
+FIRST, SECOND = "0:02.00 to 0:04.00, 2.00 s", "0:10.00 to 0:11.00, 1.00 s"
+
+
+def at(tab, seconds):
+    """The point of the first row that lies at `seconds`, while the whole video is in view."""
+    lane = tab.locator("#ethogram .mf-row > svg").first
+    lane.evaluate("lane => lane.scrollIntoView({block: 'center'})")
+    box = lane.bounding_box()
+    return box["x"] + box["width"] * seconds / 20, box["y"] + box["height"] / 2
+
+
+def told(tab):
+    return tab.inner_text("#ethogram .mf-told")
+
+
+def bouts_in_view(tab):
+    bars = tab.locator("#ethogram [data-kind=bout]")
+    return bars.evaluate_all("bars => bars.reduce((sum, bar) => sum + +bar.dataset.count, 0)")
+
+
+def assert_plays(tab, clip):
+    film = tab.locator("video")
+    for _ in range(100):  # the page's policy forbids the eval that wait_for_function uses
+        if film.evaluate("film => film.currentTime > 0.1"):
+            break
+        tab.wait_for_timeout(100)
+    assert film.evaluate("film => film.currentTime > 0.1 && film.videoWidth > 0")
+    assert film.is_visible()
+    assert film.evaluate("film => film.currentSrc").endswith(clip)
     assert all(url.startswith(("file:", "data:")) for url in tab.asked)
+
+
+def test_timeline_by_mouse(written, tab):
+    tab.goto(written[0])
+    tab.mouse.move(*at(tab, 3))
+    assert told(tab).endswith(FIRST)
+    tab.mouse.move(*at(tab, 8))
+    tab.mouse.down()
+    tab.mouse.move(*at(tab, 13))
+    tab.mouse.up()
+    assert bouts_in_view(tab) == 1
+    assert "0:12" in tab.inner_text("#ethogram .mf-axis")
+    tab.get_by_role("button", name="Whole video").click()
+    assert bouts_in_view(tab) == 2
+    tab.mouse.click(*at(tab, 10.5))
+    assert_plays(tab, written[1])
+
+
+PHONE = {"viewport": {"width": 400, "height": 800}, "has_touch": True, "is_mobile": True}
+
+
+@pytest.mark.parametrize("tab", [PHONE], indirect=True)
+def test_timeline_by_touch_on_a_phone(written, tab):
+    tab.goto(written[0])
+    tab.touchscreen.tap(*at(tab, 3))
+    assert told(tab).endswith(FIRST)
+    for _ in range(2):
+        tab.get_by_role("button", name="Zoom in").tap()
+    assert bouts_in_view(tab) == 1
+    tab.get_by_role("button", name="Next bout").tap()
+    for name in tab.locator("#ethogram .mf-row > :is(b, span)").all():
+        box = name.bounding_box()
+        assert 0 <= box["x"] < box["x"] + box["width"] <= 400
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 400
+    tab.get_by_role("button", name="Whole video").tap()
+    tab.touchscreen.tap(*at(tab, 10.5))
+    assert_plays(tab, written[1])
+
+
+def test_timeline_by_keyboard_alone(written, tab):
+    def press_until(key, done):
+        assert any(tab.keyboard.press(key) or done() for _ in range(150))
+
+    tab.goto(written[0])
+    press_until("Tab", tab.locator("#ethogram .mf-rows:focus").count)
+    press_until(".", lambda: told(tab).endswith(FIRST))
+    for key in "++":
+        tab.keyboard.press(key)
+    assert bouts_in_view(tab) == 1
+    press_until(".", lambda: told(tab).endswith(SECOND))
+    tab.keyboard.press("Enter")
+    assert_plays(tab, written[1])
+    for key in ("Escape", "z"):
+        tab.keyboard.press(key)
+    assert bouts_in_view(tab) == 2
+    tab.keyboard.press("ArrowDown")
+    assert told(tab).startswith("mouse2 →")
 
 
 def large_study(root, count=500):
@@ -115,13 +196,14 @@ def large_study(root, count=500):
     return bouts
 
 
+@pytest.mark.slow
 def test_500_videos_stay_usable(tmp_path, tab):
     bouts = large_study(tmp_path / "data")
     began = time.perf_counter()
     made = report(tmp_path / "data", bouts, tmp_path / "r.html", compare="dose")
     written = time.perf_counter()
     tab.goto(made.page.as_uri())
-    tab.wait_for_selector("#ethogram rect")
+    tab.wait_for_selector("#ethogram [data-kind=bout]")
     opening, size = time.perf_counter() - written, made.page.stat().st_size / 1e6
     print(f"{size:.1f} MB, written in {written - began:.0f} s, opened in {opening:.1f} s")
     assert size < 7
@@ -139,11 +221,9 @@ def test_500_videos_stay_usable(tmp_path, tab):
     assert column(tab, "animals", 1) == ["Video 499"] * 4
 
     box.locator("tbody button").first.click()
-    drawn = tab.locator("#ethogram [data-kind=bout]")
-    assert drawn.count() == (whole := made.tables["videos"]["bouts"].iloc[499])
-    area = tab.locator("#ethogram svg").bounding_box()
-    tab.mouse.move(area["x"] + 500, area["y"] + 100)
+    assert bouts_in_view(tab) == (whole := made.tables["videos"]["bouts"].iloc[499])
+    tab.mouse.move(*at(tab, 8))
     tab.mouse.down()
-    tab.mouse.move(area["x"] + 600, area["y"] + 100)
+    tab.mouse.move(*at(tab, 10))
     tab.mouse.up()
-    assert 0 < drawn.count() < whole / 3
+    assert 0 < bouts_in_view(tab) < whole / 3

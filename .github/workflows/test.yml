@@ -16,4 +16,4 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: requirements.lock
-      - run: make test
+      - run: bash .ci/run

@@ -44,6 +44,7 @@ def chromium() -> Iterator[Any]:
 _OPTIONS = """--no-browser --allow-root --ip=127.0.0.1 --port=0 --expose-app-in-browser
 --LabApp.news_url= --LabApp.extension_manager=readonly
 --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"""
+_NEWS = "lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
 
 
 @contextlib.contextmanager
@@ -53,6 +54,8 @@ def _server(folder: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as home:
         own = {f"JUPYTER_{kind}_DIR": home for kind in ("CONFIG", "DATA", "RUNTIME")}
         own |= {"IPYTHONDIR": home, "JUPYTER_TOKEN": (token := secrets.token_hex())}
+        Path(home, _NEWS).parent.mkdir(parents=True)
+        Path(home, _NEWS).write_text('{"fetchNews": "false", "checkForUpdates": false}')
         command = [sys.executable, "-m", "jupyterlab", *_OPTIONS.split()]
         with subprocess.Popen(
             command, cwd=folder, env=os.environ | own, stderr=subprocess.DEVNULL
