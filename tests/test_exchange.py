@@ -238,3 +238,25 @@ def test_a_list_is_cut_whole_and_shows_nothing_of_the_model(study, tmp_path):
         films.append((cut["file"][0], (out / cut["file"][0]).read_bytes()))
     assert films[0] == films[1]
     assert len(mf.cut_clips(study, plain, tmp_path / "all", pad_seconds=0)) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"), [("day1", r"its 2 bout\(s\) with 1"), ("day3", "mark 10.0 s of unscored")]
+)
+def test_import_says_what_the_labels_of_one_stretch_would_do(study, tmp_path, name, harm):
+    (tmp_path / "one").mkdir()
+    labels(tmp_path / "one", name, "a,b,attack,4,5")
+    before, said = states(study), f"{harm}.*labels add"
+    with pytest.raises(mf.DataError, match=said):
+        run(tmp_path, *(tmp_path / "pose").glob(f"{name}*"), labels=tmp_path / "one", overwrite=False)
+    assert states(mf.load_dataset(study.root, "train")) == before
+    with pytest.warns(mf.DataWarning, match=said):
+        run(tmp_path, *(tmp_path / "pose").glob(f"{name}*"), labels=tmp_path / "one", overwrite=True)
+
+
+def test_an_export_needs_no_marks_in_the_dataset(study, tmp_path):
+    (study.root / ".exported").touch()  # in the way for any user, as a read-only folder is not
+    mf.export_bouts(study, said(study), tmp_path / "out", to="frames")
+    before = states(study)
+    with pytest.warns(mf.DataWarning, match="untouched"):
+        assert states(again(study, labels=tmp_path / "out")) == before

@@ -374,7 +374,7 @@ def test_ethogram_puts_bouts_on_their_rows_in_seconds(tmp_path):
     assert drawn(ax, "_predicted") == [("huddle", 4, 6), ("dig", 0, 1)]
     shaded = drawn(ax, "_unscored")
     assert shaded[:2] == [("attack", 0, 0.5), ("attack", 8, 10)]
-    assert ("dig", 0, 10) in shaded
+    assert sorted(one[1:] for one in shaded if one[0] == "dig") == [(0, 0.5), (0.5, 8), (8, 10)]
 
 
 @pytest.mark.parametrize("labels", [None, table()])

@@ -17,6 +17,7 @@ from ..core.errors import DataError, listed
 from ..data.additions import frames_cell
 from ..data.clock import Clock
 from ..data.history import LABEL_CELLS, before_additions
+from ..data.spans import without
 from ..data.video import Video
 from .entries import Entry
 from mouse_feats.formats.facts import (
@@ -220,6 +221,22 @@ def _kept_labels(entry: Entry, earlier: Video, stored: Row, row: Row) -> Row:
     return cells | scored_cells(covered_frames(earlier), spans, trial, entry.frames)
 
 # %% ../../nbs/05_formats/26_steps.ipynb #83489c60
+def _harm(entry: Entry, earlier: Video) -> str:
+    "What the labels of `entry` would do to `earlier`, had they been meant for some stretches only."
+    if entry.scoring is None:
+        return ""
+    stored = earlier.bouts() if earlier.labeled else None
+    old, new = 0 if stored is None else len(stored), len(entry.scoring.bouts)
+    gained = without(entry.scoring.scored, [] if stored is None else covered_frames(earlier))
+    effects = [f"replace its {old} bout(s) with {new}"] * (new < old)
+    if gained:
+        effects += [f"mark {entry.clock.duration(gained):.1f} s of unscored time as scored"]
+    return bool(effects) * (
+        f"The new labels of {entry.name} {' and '.join(effects)}. If only some stretches were "
+        "watched, use `labels add DATASET FILE --watched CLIPS.csv` instead."
+    )
+
+# %% ../../nbs/05_formats/26_steps.ipynb #50482e54
 _KEPT = (
     "{} keeps the labels that it had. If its animals were told apart by the old tracks, check them."
 )
@@ -228,10 +245,10 @@ _ADDED_TO = (
 )
 _REPLACED = (
     "{} had labels that were added clip by clip, and its new label file replaces them, along with "
-    "the record of which were suggested or an audit's. `labels add` changes only clips."
+    "the record of which were suggested or an audit's."
 )
 
-# %% ../../nbs/05_formats/26_steps.ipynb #50482e54
+# %% ../../nbs/05_formats/26_steps.ipynb #11c32af0
 def step_for_repeat(
     entry: Entry, earlier: Video, stored: Row, overwrite: bool, declared: bool, rate_given: bool
 ) -> Step:
@@ -258,13 +275,12 @@ def step_for_repeat(
             f"{entry.name} differs from video {earlier.video_id} of {earlier.root} in its "
             f"{listed(differences)}, and replacing it would lose its labels. Give them."
         )
+    harm = _harm(entry, earlier) if "labels" in differences else ""
     if not overwrite:
         raise DataError(
             f"{entry.pairing.pose} is video {earlier.video_id} ({earlier.name}) of {earlier.root}, "
-            f"but differs in its {listed(differences)}. Pass --overwrite to replace it. If it is "
-            "another video, give it another name or --lab."
-            + " Labels of some stretches only go to `labels add`."
-            * ("labels" in differences)
+            f"but differs in its {listed(differences)}. {f'{harm} ' * bool(harm)}Pass --overwrite "
+            "to replace it. If it is another video, give it another name or --lab."
         )
     kept = _kept_cells(entry, earlier, stored)
     _refuse_drift(entry, earlier, kept, rate_given)
@@ -275,7 +291,9 @@ def step_for_repeat(
     elif "labels" not in differences and entry.scoring is not None:  # so these still hold
         row |= {name: earlier.fact(name) for name in ("suggested_behaviors", "audit_clips")}
     elif earlier.labeled and before_additions(earlier) is not None:
-        note = _REPLACED.format(entry.name)
+        note = f"{_REPLACED.format(entry.name)} {harm}".rstrip()
+    else:
+        note = harm
     row = {column: cell for column, cell in row.items() if cell is not None}
     return Step(
         "replace", Video.from_row(row, earlier.root, earlier.split), entry.clock, entry, note=note
