@@ -8,12 +8,27 @@ __all__ = ['DataError', 'DataWarning', 'listed', 'suggest', 'import_extra']
 # %% ../../nbs/00_core/00_errors.ipynb #2f25a88b
 import difflib
 import importlib
+import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
 # %% ../../nbs/00_core/00_errors.ipynb #2abe3e96
 class DataError(ValueError):
     "Input that cannot be used: a file, a table, a setting or an argument."
+
+    def _render_traceback_(self) -> list[str]:
+        "What IPython shows in place of the traceback: the message, and the line of the cell."
+        printer = sys.modules["IPython"].get_ipython().InteractiveTB
+        if printer.mode == "Verbose":
+            return list(printer.structured_traceback(type(self), self, self.__traceback__))
+        cell = [at for at in traceback.extract_tb(self.__traceback__) if at.name == "<module>"]
+        return [
+            f"\x1b[31mDataError\x1b[0m: {self}",
+            *getattr(self, "__notes__", ()),
+            *(f"From line {at.lineno}: {at.line}" for at in cell[:1]),
+            "Run `%tb verbose` for the traceback.",
+        ]
 
 
 class DataWarning(UserWarning):

@@ -77,27 +77,50 @@ class Dataset(Sequence[Video]):
         return iter(self._order)
 
     @overload
-    def __getitem__(self, index: int) -> Video: ...
+    def __getitem__(self, index: int | str) -> Video: ...
     @overload
     def __getitem__(self, index: slice) -> "Dataset": ...
-    def __getitem__(self, index: int | slice) -> "Video | Dataset":
+    def __getitem__(self, index: int | str | slice) -> "Video | Dataset":
         if isinstance(index, slice):
             return self.subset(video.video_id for video in self._order[index])
-        return self._order[index]
+        return self.video(index) if isinstance(index, str) else self._order[index]
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return [video.name for video in self.in_order() if video.name]
+
+    def in_order(self) -> list[Video]:
+        "The videos as they are shown: by name, in the order 1, 2, 10."
+        return sorted(self, key=lambda video: video.rank)
 
     def __repr__(self) -> str:
         labs = listed(dict.fromkeys(video.lab_id for video in self))
         return f"Dataset({self.split}: {len(self)} videos from {labs})"
 
-    def video(self, video_id: int) -> Video:
-        "The video with this id."
+    def _named(self, name: str) -> Video:
+        known = [(video.name or str(video.video_id), video) for video in self.in_order()]
+        found = [video for own, video in known if own == name]
+        if not found:
+            hint = suggest(name, (own for own, _ in known))
+            raise DataError(f"{self.table_path} has no video named '{name}'. {hint}")
+        if len(found) > 1:
+            ids = listed(f"{video.video_id} (lab {video.lab_id})" for video in found)
+            raise DataError(
+                f"{self.table_path} has {len(found)} videos named '{name}': {ids}. "
+                f"Ask for one by its id, as in .video({found[0].video_id})."
+            )
+        return found[0]
+
+    def video(self, video_id: int | str) -> Video:
+        "The video with this id, or with this name."
+        if isinstance(video_id, str):
+            return self._named(video_id)
         if video_id not in self._videos:
             raise DataError(
                 f"{self.table_path} has no video {video_id}. It has {listed(self._videos)}."
             )
         return self._videos[video_id]
 
-    def subset(self, video_ids: Iterable[int]) -> "Dataset":
+    def subset(self, video_ids: Iterable[int | str]) -> "Dataset":
         "These videos only, in this order."
         part = copy.copy(self)
         part._videos = {video.video_id: video for video in map(self.video, video_ids)}

@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..core.display import natural_key
 from ..core.errors import DataError
 from .bouts import BOUT_COLUMNS, Behavior, check_bouts, no_bouts
 from .clock import Clock, read_timestamps
@@ -230,6 +231,16 @@ class Video:
     def name(self) -> str | None:
         "Its `video_name`, if it has one."
         return None if (name := self.fact("video_name")) is None else str(name)
+
+    @property
+    def title(self) -> str:
+        "What to call it in a list."
+        return self.name or f"Video {self.video_id}"
+
+    @property
+    def rank(self) -> tuple[Any, ...]:
+        "A key that sorts videos for showing: by title, in the order 1, 2, 10."
+        return natural_key(self.title), self.video_id
 
     @cached_property
     def identity(self) -> Identity:
