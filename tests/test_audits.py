@@ -102,7 +102,7 @@ def test_the_beginning_of_a_list_is_an_audit_and_one_video_of_it_is_not(videos):
     assert totals(videos)[0]["corrected_s"][0] == pytest.approx(expected)
     mf.undo_labels(videos)
     label(videos, clips[clips["video_id"] != clips["video_id"][0]])
-    assert "not labelled in the order of its list" in totals(videos)[1]
+    assert "gaps in its list" in totals(videos)[1]
 
 
 def test_a_second_audit_adds_to_the_first(videos):

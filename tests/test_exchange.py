@@ -260,3 +260,17 @@ def test_an_export_needs_no_marks_in_the_dataset(study, tmp_path):
     before = states(study)
     with pytest.warns(mf.DataWarning, match="untouched"):
         assert states(again(study, labels=tmp_path / "out")) == before
+
+
+def test_a_new_split_is_scored_for_the_same_actions_of_the_same_kinds(study, tmp_path):
+    mf.add_labels(study, None, clips((1, 0, 30)), actions="huddle", undirected="huddle")
+    row = {"lab_id": study[0].lab_id, "video_id": 9, "frames_per_second": 30}
+    test = mf.write_dataset(study.root, [mf.Recording(row, study[2].tracks())], "test")
+    (path,) = mf.export_bouts(test, watched := clips((9, 0, 90)), tmp_path / "out")
+    assert "huddle" in path.read_text()
+    seen = table((9, "mouse2,mouse1,huddle", 10, 20))
+    with pytest.raises(mf.DataError, match="--split"):
+        mf.add_labels(study.root, seen, watched)
+    (video,) = mf.add_labels(test, seen, watched)
+    assert video.undirected == {"huddle"}
+    assert video.scored_for(BEHAVIORS[0]) == ((0, 90),)

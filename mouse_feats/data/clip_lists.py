@@ -49,7 +49,10 @@ def _animal(cell: object, video: Video) -> str | None:
 # %% ../../nbs/04_data/22_clip_lists.ipynb #37f39b47
 def _checked_row(row: dict[str, object], videos: Dataset) -> tuple[str | None, str | None]:
     "The pair of `row`, which must lie in one of `videos`."
-    video = videos.video(int(str(row["video_id"])))
+    try:
+        video = videos.video(int(str(row["video_id"])))
+    except DataError as error:
+        raise DataError(f"{error} If the list is of another split, give --split.") from None
     if (name := fact_text(row.get("video_name"))) and video.name:
         wanted = Searched(video_id=video.video_id, name=name)
         if not find_video(wanted, videos.subset([video.video_id])):

@@ -22,7 +22,7 @@ import pandas as pd
 
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike, atomic_file, repair, written_together
-from ..data.additions import action_kinds
+from ..data.additions import action_kinds, in_all_splits
 from ..data.bouts import UNKNOWN, Behavior, frame_states, mouse_number
 from ..data.clip_lists import clips_in, is_clip_list, open_clip_list
 from ..data.dataset import Dataset, open_split
@@ -313,7 +313,7 @@ def _project_of_clips(videos: Dataset, clips: pd.DataFrame) -> dict[str, Any]:
         name, subjects = names[video.video_id], subjects | dict.fromkeys(animals.values())
         observations[name] = _boris_observation(video, name, states, OF_CLIPS)
     labs = {video.lab_id for video in chosen}
-    kinds = action_kinds([*chosen, *(video for video in videos if video.lab_id in labs)])
+    kinds = action_kinds([*chosen, *(v for v in in_all_splits(videos) if v.lab_id in labs)])
     used = [("self" if kind == "solo" else "other", action) for action, kind in kinds.items()]
     used += [("other", WATCH), ("self", WATCH)]
     return _boris_project(videos.split, observations, [*subjects], used)

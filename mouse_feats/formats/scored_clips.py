@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data import additions
-from ..data.additions import Names, action_kinds
+from ..data.additions import Names, action_kinds, in_all_splits
 from ..data.bouts import BOUT_COLUMNS
 from ..data.cells import read_cells
 from ..data.clip_lists import clips_in, read_clip_list
@@ -64,7 +64,7 @@ def _observations(path: PathLike, videos: Dataset, watched: list[int]) -> dict[i
 
 # %% ../../nbs/05_formats/31_scored_clips.ipynb #28acea96
 def _scoring(
-    labels: Observation, video: Video, videos: Dataset, told: Mapping[str, Names | None]
+    labels: Observation, video: Video, videos: list[Video], told: Mapping[str, Names | None]
 ) -> Scoring:
     kinds, settings = action_kinds([video, *videos]), {}
     new = [action for action in labels.actions if not among(action, kinds)]
@@ -86,9 +86,9 @@ def _scoring(
 def _read_bouts(
     path: PathLike, videos: Dataset, clips: pd.DataFrame, **told: Names | None
 ) -> pd.DataFrame:
-    rows, watched = [], clips["video_id"].unique().tolist()
+    rows, watched, every = [], clips["video_id"].unique().tolist(), in_all_splits(videos)
     for video_id, labels in _observations(path, videos, watched).items():
-        scoring = _scoring(labels, videos.video(video_id), videos, told)
+        scoring = _scoring(labels, videos.video(video_id), every, told)
         rows += [(video_id, *behavior.names, *span) for behavior, *span in scoring.bouts]
         spans = (clip[:2] for clip in clips_in(clips[clips["video_id"] == video_id]))
         if unscored := without(spans, scoring.scored):

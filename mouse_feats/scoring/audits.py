@@ -111,7 +111,7 @@ def _usable(audit: Audit, action: str, ids: Collection[int]) -> tuple[list[int],
     if not (skipped := sorted({*range(1, done[-1] if done else 0)} - {*done})):
         return used, []
     return used, [
-        f"Audit {audit.name} was not labelled in the order of its list, so {len(used)} of its "
+        f"Audit {audit.name} has gaps in its list, and {len(used)} of its "
         f"{len(done)} labelled clips count. Skipping clips can bias it: label clips "
         f"{listed(skipped)}."
     ]
