@@ -7,6 +7,9 @@ __version__ = "0.2.0"
 __all__ = []
 
 # %% ../nbs/15_api.ipynb #c62fb474
+import sys
+import textwrap
+import traceback
 from typing import TYPE_CHECKING
 
 from .core.lazy import lazy_names
@@ -104,65 +107,100 @@ if TYPE_CHECKING:
     from mouse_feats.workbench.opening import annotate as annotate
     from mouse_feats.workbench.opening import view as view
 
-__getattr__, __dir__ = lazy_names(
-    "mouse_feats",
-    {
-        "core.errors": "DataError DataWarning",
+# %% ../nbs/15_api.ipynb #1a71c435
+_TASKS = {
+    "Try it": {"demo": "run_demo", "data.simulate": "simulate_dataset"},
+    "Bring in tracks and labels": {
+        "formats.importer": "import_files",
         "data.dataset": "Dataset load_dataset",
         "data.tracks": "Tracks",
-        "formats.scored_clips": "add_labels",
-        "data.history": "label_history undo_labels",
         "data.writer": "Recording write_dataset",
         "data.bouts": "read_bouts",
-        "data.simulate": "simulate_dataset",
-        "lookup": "AugmentationsConfig FeaturesConfig FeaturesLookup FeaturesLookupGPU",
-        "behavior.config": "TrainConfig",
-        "behavior.train": "train",
-        "behavior.pretrain": "pretrain",
+        "review.checking": "check_dataset",
+    },
+    "Watch and annotate": {
+        "workbench.opening": "view annotate",
+        "review.ethogram": "plot_ethogram",
+        "review.clips": "cut_clips",
+    },
+    "Label": {
         "labeling.suggest": "suggest_clips",
+        "formats.scored_clips": "add_labels",
+        "data.history": "label_history undo_labels",
+    },
+    "Train": {
+        "behavior.train": "train",
+        "behavior.config": "TrainConfig",
+        "behavior.pretrain": "pretrain",
+        "behavior.run": "load_run",
+    },
+    "Predict": {"behavior.predict": "predict predict_proba to_bouts", "behavior.embed": "embed"},
+    "Score": {
+        "scoring.scores": "score",
         "scoring.agreement": "agree",
+        "scoring.kaggle": "mabe_score",
+    },
+    "Measure and report": {
         "review.report": "report",
         "review.study": "load_study",
         "review.measures": "animal_table pair_table",
         "review.groups": "compare_groups",
-        "similarity.model": "SimilarityConfig SimilarityModel",
+        "formats.exporter": "export_bouts",
+    },
+    "Find similar moments": {
         "similarity.train": "train_similar",
         "similarity.index": "index_similar",
         "similarity.search": "SimilarityIndex search_similar",
+        "similarity.model": "SimilarityConfig SimilarityModel",
+    },
+    "Follow one animal in a video": {
+        "seeker.train": "load_seeker train_seeker",
+        "seeker.track": "seek_animal",
+        "seeker.scenes": "simulate_scene",
         "seeker.config": "SeekerConfig",
         "seeker.network": "Seeker",
         "seeker.pipeline": "SeekerPipeline",
-        "seeker.scenes": "simulate_scene",
-        "seeker.train": "load_seeker train_seeker",
-        "seeker.track": "seek_animal",
-        "behavior.run": "load_run",
-        "behavior.predict": "predict predict_proba to_bouts",
-        "behavior.embed": "embed",
-        "scoring.scores": "score",
-        "scoring.kaggle": "mabe_score",
-        "review.ethogram": "plot_ethogram",
+    },
+    "Catch bad input": {"core.errors": "DataError DataWarning"},
+    "PyTorch: windows of pose": {
+        "lookup": "AugmentationsConfig FeaturesConfig FeaturesLookup FeaturesLookupGPU"
+    },
+    "PyTorch: video": {
+        "video": (
+            "VideoReader animate center_crop get_video_length load_features load_frames "
+            "load_frames_opencv load_video load_video_ffmpeg load_video_opencv random_crop "
+            "random_temporal_crop repeat_tensor resize_frame save_features"
+        )
+    },
+    "PyTorch: batches and shards": {
+        "batching": (
+            "DataModule DataPrefetcher DatasetConfig batching collate collate_eval kp_decoder "
+            "shard_loader vertices_decoder write_shards"
+        ),
+        "formats.shards": "shard_dataset",
+    },
+    "PyTorch: training loops": {
         "training": (
             "AverageMeter AverageMeterDict TrainPipeline bool_flag heatmap "
             "init_distributed_mode is_parallel load_model pprint_args save_model "
             "setup_for_distributed writer_log"
-        ),
-        "video": (
-            "VideoReader animate center_crop get_video_length load_features "
-            "load_frames load_frames_opencv load_video load_video_ffmpeg load_video_opencv "
-            "random_crop random_temporal_crop repeat_tensor "
-            "resize_frame save_features"
-        ),
-        "review.clips": "cut_clips",
-        "batching": (
-            "DataModule DataPrefetcher DatasetConfig batching collate collate_eval "
-            "kp_decoder shard_loader vertices_decoder write_shards"
-        ),
-        "formats.shards": "shard_dataset",
-        "formats.importer": "import_files",
-        "review.checking": "check_dataset",
-        "formats.exporter": "export_bouts",
-        "workbench.opening": "view annotate",
-        "demo": "run_demo",
+        )
     },
+}
+
+# %% ../nbs/15_api.ipynb #0618d143
+__getattr__, _names = lazy_names(
+    "mouse_feats", {home: names for homes in _TASKS.values() for home, names in homes.items()}
 )
-__all__ = __dir__()
+__all__ = _names()
+__doc__ = "Pose tracks in, scored behaviour bouts out.\n\nFor one name, try help(mf.train).\n"
+__doc__ += "".join(
+    f"\n{task}\n"
+    + textwrap.indent(textwrap.fill(", ".join(" ".join(homes.values()).split())), "    ")
+    for task, homes in _TASKS.items()
+)
+
+
+def __dir__() -> list[str]:
+    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [] if any(file.endswith("pydoc.py") for file in callers) else _names()

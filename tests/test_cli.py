@@ -1,6 +1,5 @@
 import argparse
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -122,16 +121,6 @@ def test_bad_usage_shows_the_way(capsys, command, said):
     assert re.search(said, capsys.readouterr().err)
 
 
-def test_a_log_gets_few_progress_bars():
-    code = (
-        "from mouse_feats.cli import main; main(['score', 'none', 'b.csv']);"
-        "from tqdm import tqdm; assert tqdm().mininterval >= 10"
-    )
-    env = {key: value for key, value in os.environ.items() if not key.startswith("TQDM")}
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, env=env)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_manual_names_only_what_exists(page):
     text = prose(page)
     for line in re.findall(r"mouse-feats +(\w[^`#\n]*)", text):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import mouse_feats as mf
+from mouse_feats.core.progress import Progress
 
 PROGRAM = """
 import multiprocessing
@@ -52,3 +53,21 @@ def test_every_bar_is_ours():
     modules = Path(mf.__file__).parent.rglob("*.py")
     imports = re.compile(r"^\s*(from|import) tqdm", re.MULTILINE)
     assert [m.name for m in modules if imports.search(m.read_text("utf-8"))] == ["progress.py"]
+
+
+def test_a_log_gets_a_few_plain_lines(capsys, monkeypatch):
+    monkeypatch.delenv("TQDM_MININTERVAL", raising=False)
+    list(Progress(range(3), "Watched", disable=None))
+    list(bar := Progress(range(3), "Logged"))
+    said = capsys.readouterr().err
+    assert bar.mininterval == 10
+    assert re.fullmatch(r"Logged: +0% 0/3 [^\r\n]*\nLogged: 100% 3/3 [^\r\n]*\n", said)
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    list(Progress(range(3), "Hidden", disable=False))
+    assert not capsys.readouterr().err
+
+
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    list(Progress(range(3), "Watched", disable=None))
+    assert "\rWatched: 100%|" in capsys.readouterr().err

@@ -6,6 +6,7 @@
 __all__ = ['recognise', 'Run', 'read_run', 'load_run']
 
 # %% ../../nbs/09_behavior/12_run.ipynb #95238f2e
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from .config import TrainConfig
 from .network import BehaviorNetwork
 from .own_code import MakeFeatures, MakeNetwork, OwnCode, code_for
+from ..core.display import bar, counted, form, grid, notes
 from ..core.errors import DataError
 from ..core.files import PathLike, damaged_run, delete, written_together
 from ..data.identity import Identity, same_recording
@@ -39,6 +41,9 @@ def recognise(
     return bool(ids), next((k for k, own in enumerate(held) if ids and ids <= own), None)
 
 # %% ../../nbs/09_behavior/12_run.ipynb #38acd1a1
+_HEADER = "action", "threshold", "held-out F1"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
     """A trained behaviour model: one network, or one for each fold. Its `config` has the body parts
@@ -69,26 +74,38 @@ class Run:
         "All that a report needs to know of the run."
         return RunRecord(self.config.model_dump(mode="json"), self.learnt)
 
-    def __repr__(self) -> str:
-        learnt, width = self.learnt, max(map(len, ["action", *self.config.actions]))
-        data = f"{len(learnt.trained_videos)} video{'s' * (len(learnt.trained_videos) != 1)}"
+    def _summary(self) -> tuple[list[tuple[str, str, str]], list[str]]:
+        "Each action's threshold and held-out F1, and what to know when reading them."
+        learnt, data = self.learnt, counted(len(self.learnt.trained_videos), "video")
         if not self.config.actions:
-            return f"Pretrained on the tracks of {data}. Give it to `train --init`."
-        if scores := self.scores:
+            return [], [f"Pretrained on the tracks of {data}. Give it to `train --init`."]
+        if self.scores:
             said = "Each was scored with a network and thresholds from the other folds."
-            return f"{scores}\nTrained on {data} in {len(learnt.folds)} folds. {said}"
-        lines = [f"{'action':<{width}}  threshold  held-out F1"]
+            return [], [f"Trained on {data} in {len(learnt.folds)} folds. {said}"]
+        rows = []
         for action, threshold in self.thresholds.items():
             f1 = f"{learnt.held_out_f1[action]:.3f}" if action in learnt.held_out_f1 else "-"
-            cut = "unlearnt" if action in self.unlearnt else f"{threshold:.2f}"
-            lines.append(f"{action:<{width}}  {cut:>9}  {f1:>11}")
+            rows.append((action, "unlearnt" if action in self.unlearnt else f"{threshold:.2f}", f1))
         held = f"{len(learnt.held_out_videos)} held out"
         if set(learnt.held_out_videos) & set(learnt.trained_videos):
             one = len(learnt.identities) <= 1
             data = "one video" if one else data
             held = f"separated blocks of {'its' if one else 'their'} time"
-        lines.append(f"Trained on {data}. Thresholds were tuned on {held}, so F1 is optimistic.")
-        return "\n".join(lines + [f"Note: {note}" for note in caveats(learnt)])
+        said = f"Trained on {data}. Thresholds were tuned on {held}, so F1 is optimistic."
+        return rows, [said, *(f"Note: {note}" for note in caveats(learnt))]
+
+    def __repr__(self) -> str:
+        (rows, said), width = self._summary(), max(map(len, ["action", *self.config.actions]))
+        table = [f"{a:<{width}}  {cut:>9}  {f1:>11}" for a, cut, f1 in [_HEADER, *rows] if rows]
+        return "\n".join([*([str(self.scores)] if self.scores else table), *said])
+
+    def _repr_html_(self) -> str:
+        (rows, said), f1 = self._summary(), self.learnt.held_out_f1
+        table = grid([*_HEADER, ""], [(*row, bar(f1.get(row[0], math.nan))) for row in rows], 15)
+        scores = self.scores._repr_html_() if self.scores else ""
+        return form(
+            "Run", [counted(len(self.config.actions), "action")], table, scores, notes(said)
+        )
 
     def save(self, folder: PathLike) -> None:
         "Write the run into `folder`."

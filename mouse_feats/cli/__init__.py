@@ -54,8 +54,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not sys.stderr.isatty():  # a log keeps every redrawing of a progress bar
-        os.environ.setdefault("TQDM_MININTERVAL", "10")
     with warnings.catch_warnings():
         warnings.simplefilter("always", DataWarning)
         warnings.showwarning = lambda message, *_, **__: print(

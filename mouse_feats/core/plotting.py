@@ -17,6 +17,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .display import in_kernel
+
 # %% ../../nbs/00_core/04_plotting.ipynb #1b367480
 _offscreen = ContextVar("offscreen", default=False)
 
@@ -33,8 +35,7 @@ def offscreen() -> Iterator[None]:
 
 def _shown_in_kernel() -> bool:
     "Whether a Jupyter kernel is running us, and its user asked for the plot."
-    ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel") and not _offscreen.get()
+    return in_kernel() and not _offscreen.get()
 
 # %% ../../nbs/00_core/04_plotting.ipynb #82205aa7
 def new_axes(width: float, height: float) -> Axes:

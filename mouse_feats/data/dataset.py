@@ -96,6 +96,11 @@ class Dataset(Sequence[Video]):
         labs = listed(dict.fromkeys(video.lab_id for video in self))
         return f"Dataset({self.split}: {len(self)} videos from {labs})"
 
+    def _repr_html_(self) -> str:
+        from mouse_feats.data.forms import dataset_form
+
+        return dataset_form(self)
+
     def _named(self, name: str) -> Video:
         known = [(video.name or str(video.video_id), video) for video in self.in_order()]
         found = [video for own, video in known if own == name]

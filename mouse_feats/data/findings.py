@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from ..core.display import counted, form, grid, notes, tag, without_folders
 from ..core.errors import listed
 from .spans import Span
 from .tracking_errors import SWAP_COLUMNS
@@ -130,8 +131,10 @@ def _warning_lines(warnings: Sequence[Finding]) -> list[str]:
     return lines + (["", "--json lists every warning, with all its frames."] if folded else [])
 
 # %% ../../nbs/04_data/19_findings.ipynb #08d6b109
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _worst(alike: Sequence[Finding]) -> str:
+    "For a notebook: the largest of some findings of one kind, and the way out."
+    one = max(alike, key=lambda one: one.size)
+    return tag("div", without_folders(f"{one.place}: {one.message}"), notes([one.remedy]))
 
 
 class Audit:
@@ -173,11 +176,23 @@ class Audit:
 
     def __repr__(self) -> str:
         splits = ", ".join(f"{count:,} in {split}" for split, count in self.videos.items())
-        checked = f"Checked {_count(sum(self.videos.values()), 'video')} ({splits})"
+        checked = f"Checked {counted(sum(self.videos.values()), 'video')} ({splits})"
         errors, warnings = self._found[: len(self.errors)], self._found[len(self.errors) :]
-        lines = [f"{checked}: {_count(len(errors), 'error')}, {_count(len(warnings), 'warning')}."]
+        lines = [
+            f"{checked}: {counted(len(errors), 'error')}, {counted(len(warnings), 'warning')}."
+        ]
         if errors:
             lines += ["", "Errors", *by_place(errors)]
         if warnings:
             lines += ["", "Warnings", *_warning_lines(warnings)]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        kinds: dict[tuple[str, str], list[Finding]] = {}
+        for one in self._found:
+            kinds.setdefault((one.severity, one.kind), []).append(one)
+        rows = [(*key, f"{len(own):,}", _worst(own)) for key, own in kinds.items()]
+        counts = sum(self.videos.values()), len(self.errors), len(self.warnings)
+        facts = map(counted, counts, ("video", "error", "warning"))
+        table = grid(["", "kind", "count", "the worst, and what to do"], rows, most=len(rows))
+        return form("Findings", facts, table, notes([".findings lists them all."] * bool(rows)))

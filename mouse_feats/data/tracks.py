@@ -26,7 +26,7 @@ from .tables import require_columns
 UNSURE = 0.1  # a point of less confidence is little more than a guess
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Tracks:
     "One video's pose: `xy` [frames, mice, parts, 2] in pixels, NaN where missing."
 
@@ -34,6 +34,14 @@ class Tracks:
     mice: tuple[int, ...]
     bodyparts: tuple[str, ...]
     confidence: NDArray[np.float32] | None = None  # [frames, mice, parts]
+
+    def __repr__(self) -> str:
+        return f"Tracks({len(self.xy)} frames, mice {self.mice}, body parts {self.bodyparts})"
+
+    def _repr_html_(self) -> str:
+        from mouse_feats.data.forms import tracks_form
+
+        return tracks_form(self)
 
     def __post_init__(self) -> None:
         wanted = (len(self.mice), len(self.bodyparts), 2)

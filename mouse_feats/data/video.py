@@ -205,6 +205,11 @@ class Video:
     def __repr__(self) -> str:
         return f"Video({self.video_id}, lab {self.lab_id}, {self.fps:g} fps)"
 
+    def _repr_html_(self) -> str:
+        from mouse_feats.data.forms import video_form
+
+        return video_form(self)
+
     @property
     def tracking_path(self) -> Path:
         return self.root / f"{self.split}_tracking" / self.lab_id / f"{self.video_id}.parquet"

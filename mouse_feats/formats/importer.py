@@ -20,6 +20,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from ..core.display import counted, form, grid, natural_key, notes, tag
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS
@@ -42,10 +43,6 @@ from .plan import plan_facts, plan_videos
 from .steps import Step
 
 # %% ../../nbs/05_formats/28_importer.ipynb #d78ddabd
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def _scored(steps: Sequence[Step]) -> str:
     scored, length = np.reshape([step.seconds for step in steps], (-1, 2)).sum(0)
     return f"{scored:,.1f} s of {length:,.1f} s scored ({scored / (length or 1):.0%})"
@@ -64,7 +61,7 @@ def _about(step: Step) -> Iterator[str]:
         yield "    its frames are uneven in time, so seconds convert by their timestamps"
     if aspect := video.fact("pixel_aspect"):
         yield f"    its film's pixels are not square ({aspect:.4g} to 1), and x is corrected for it"
-    bouts = f", {_count(len(entry.scoring.bouts), 'bout')}" if entry and entry.scoring else ""
+    bouts = f", {counted(len(entry.scoring.bouts), 'bout')}" if entry and entry.scoring else ""
     trial = ", as time outside its trial is unknown" * bool(video.fact("frames_outside_trial"))
     yield f"    {_scored([step])}{trial}{bouts}"
     if step.changes:
@@ -72,10 +69,11 @@ def _about(step: Step) -> Iterator[str]:
 
 # %% ../../nbs/05_formats/28_importer.ipynb #b88d1ce3
 def _account(steps: Sequence[Step], pairings: Sequence[Pairing], done: bool) -> Iterator[str]:
-    for step in steps:
+    for step in sorted(steps, key=lambda step: step.video.rank):
         yield from _about(step)
     planned = {step.entry.pairing for step in steps if step.entry}
-    for pairing in (one for one in pairings if one not in planned):
+    left = (one for one in pairings if one not in planned)
+    for pairing in sorted(left, key=lambda one: natural_key(one.name)):
         yield from (str(pairing), "    not imported")
     parts = [pair for step in steps if step.entry for pair in step.entry.parts.items()]
     if names := dict.fromkeys(old if old == new else f"{old} -> {new}" for old, new in parts):
@@ -122,13 +120,24 @@ class Plan:
         done = self.written is not None
         lines = [*_account(self.steps, self.pairings, done)]
         if any(step.entry for step in self.steps) and not self.errors:
-            videos = _count(sum(step.writes for step in self.steps), "video")
+            videos = counted(sum(step.writes for step in self.steps), "video")
             place = f"{videos} to the {self.split} split of {self.root}"
             lines.append(f"{'Wrote' if done else 'Would write'} {place}.")
         return tuple(lines if done else lines + self.remarks.lines)
 
     def __repr__(self) -> str:
         return "\n".join(self.lines)
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for step in sorted(self.steps, key=lambda step: step.video.rank)[:8]:
+            files, *decided = _about(step)
+            rows.append((step.video.video_id, step.verb, tag("div", files, notes(decided))))
+        done, videos = self.written is not None, counted(len(self.steps), "video")
+        facts = [self.split, videos, _scored(self.steps), "nothing was written" * (not done)]
+        whole = tag("details", tag("summary", "The whole account"), notes(self.lines, 200))
+        table, said = grid(["id", "step", "video"], rows), notes(self.remarks.lines)
+        return form("Import" if done else "Import plan", facts, table, said, whole)
 
 # %% ../../nbs/05_formats/28_importer.ipynb #12ad5682
 def _recording(step: Step, entry: Entry) -> Recording:

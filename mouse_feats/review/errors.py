@@ -79,6 +79,10 @@ def video_score_table(study: Study) -> pd.DataFrame:
         for behavior in video.looks_for
         if picked_frames(video, behavior)
     }
+    places = {video_id: k for k, video_id in enumerate(titles)}
+    own = own.sort_values(
+        "video_id", key=lambda ids: ids.map(places), kind="stable", ignore_index=True
+    )
     table = own.assign(
         biased=[key in picked for key in zip(own["video_id"], own["action"], strict=True)],
         video_name=own["video_id"].map(titles),

@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..core.display import counted, form, grid, notes
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..core.progress import Progress
@@ -159,6 +160,19 @@ class Study:
 
     def __repr__(self) -> str:
         return f"Study({len(self.trials)} videos, {len(self.bouts)} bouts: {listed(self.actions)})"
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for action in self.actions:
+            own = [(t, b) for t in self.trials for b in t.found if b.action == action]
+            watched = {t.video.video_id for t, b in own if t.observed(b)}
+            bouts = [(t.video.clock, t.counted(b)) for t, b in own]
+            seconds = sum(clock.duration(spans) for clock, spans in bouts)
+            count = sum(len(spans) for _, spans in bouts)
+            rows.append((action, len(watched), f"{count:,}", f"{seconds:,.1f}"))
+        facts = [counted(len(self.trials), "video"), listed((t.title for t in self.trials), 4)]
+        table = grid(["action", "videos watched", "bouts", "seconds"], rows, most=15)
+        return form("Study", facts, table, notes(self.doubts))
 
     @property
     def videos(self) -> Dataset:
@@ -394,7 +408,8 @@ def load_study(
     joined, doubts = _kept(joined, actions, undirected), _Doubts(list)
     reading = _trials(joined, actions, undirected, doubts)
     bar: dict[str, Any] = {"unit": "video", "leave": False, "disable": not progress or None}
-    trials = tuple(Progress(reading, "Reading", len(joined.videos), **bar))
+    read = Progress(reading, "Reading", len(joined.videos), **bar)
+    trials = tuple(sorted(read, key=lambda trial: trial.video.rank))
     said = [*joined.notes, *joined.doubts, *_unknown_actions(joined, trials, actions)]
     said += _sentences(doubts)
     for sentence in said:

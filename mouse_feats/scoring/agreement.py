@@ -270,6 +270,9 @@ class Agreement(Summary):
         note = "Precision, recall and bias are the second rater's, against the first."
         return self._text(rows, f"{len(self._raters)} raters", note, without=without)
 
+    def _repr_html_(self) -> str:
+        return self._html("Agreement", _KEYS, f"{len(self._raters)} raters", "rater_a as the truth")
+
 # %% ../../nbs/06_scoring/03_agreement.ipynb #74e6fe0e
 def _chosen(names: Sequence[str], known: Mapping[str, str]) -> list[str]:
     for name in (names := [names] if isinstance(names, str) else names):

@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from ..core.display import bar, counted, form, grid, notes, tag
 from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS, Behavior
@@ -157,6 +158,9 @@ _BLOCKS = {
 }
 
 
+_MORE = "In brackets are 95% intervals. Every metric is in .table, and print() shows them."
+
+
 def _cell(row: Mapping[Any, Any], name: str) -> str:
     if name not in row or pd.isna(row[name]):
         return "-" * (name in row)
@@ -236,6 +240,18 @@ class Summary(ABC):
             "notes": [*self.notes, *self._metrics.notes],
         }
 
+    def _html(self, title: str, keys: Sequence[str], *remarks: str) -> str:
+        "For a notebook: a bar for each row of `table`, which its columns `keys` name."
+        names = [n for n in ("f1", "precision", "recall", "bout_f1_50") if n in self.table]
+        rows = [
+            (*(row[key] for key in keys), bar(row["f1"]), *(_cell(row, name) for name in names))
+            for row in self.table.to_dict("records")
+        ]
+        videos = counted(self.counts[self._video].nunique(), "video")
+        facts = [f"mean F1 {_cell(self.means, 'f1')}", videos, *remarks]
+        said = notes([*self.notes, *self._metrics.notes, _MORE])
+        return form(title, facts, grid([*keys, "", *names], rows, most=15), said)
+
     def _text(
         self, rows: Sequence[Row], remark: str, *notes: str, without: Sequence[str] = ()
     ) -> str:
@@ -291,11 +307,19 @@ class Scores(Summary):
         rows: list[Row] = []
         for lab_id, own in self.table.groupby("lab_id"):
             rows += [(str(lab_id), {}), *((f"  {r['action']}", r) for r in own.to_dict("records"))]
-        kinds = {"trained on": self.trained_on, "out of fold": self.out_of_fold}
-        remarks = [f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids]
-        text = self._text(rows, ", ".join([*remarks, *self._remarks()]))
+        text = self._text(rows, ", ".join([*self._seen(), *self._remarks()]))
         apart = self.audit is not None and self.audit.counts is not self.counts
         return text + f"\n\nThe audit, apart from the labels above:\n\n{self.audit}" * apart
+
+    def _repr_html_(self, title: str = "Scores") -> str:
+        own = self._html(title, ["lab_id", "action"], *self._seen(), *self._remarks())
+        if self.audit is None or self.audit.counts is self.counts:
+            return own
+        return tag("div", own, self.audit._repr_html_("The audit, apart from the labels above"))
+
+    def _seen(self) -> list[str]:
+        kinds = {"trained on": self.trained_on, "out of fold": self.out_of_fold}
+        return [f"{len(ids)} {kind}" for kind, ids in kinds.items() if ids]
 
     def _remarks(self) -> list[str]:
         return ["biased: from suggested clips"] * self.biased
