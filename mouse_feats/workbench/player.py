@@ -112,7 +112,7 @@ def _scene_of(
     return {
         "key": str(video.video_id),
         "video": str(video.video_id),
-        "videos": [(str(one.video_id), one.name or f"Video {one.video_id}") for one in videos],
+        "videos": [(str(one.video_id), one.title) for one in videos.in_order()],
         "reel": reel.layout() | {"animals": animals},
         "rows": rows,
         "pairs": pairs_of(rows, names),

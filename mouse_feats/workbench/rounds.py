@@ -7,6 +7,7 @@ __all__ = ['last_round', 'work', 'Round']
 
 # %% ../../nbs/12_workbench/03_rounds.ipynb #c88f68e1
 import json
+import os
 import re
 import subprocess
 import sys
@@ -72,7 +73,10 @@ class Round:
         code = "from mouse_feats.workbench.rounds import work; work(input())"
         with (self.folder / "log.txt").open("wb") as log:
             command = [sys.executable, "-P", "-X", "utf8", "-c", code]
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+            often = os.environ | {"TQDM_MININTERVAL": "1"}  # the page shows the last line
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=often
+            )
         assert self.process.stdin is not None
         with self.process.stdin as pipe:
             pipe.write(json.dumps({**job, **told, **settings}, default=str).encode())
@@ -81,7 +85,7 @@ class Round:
         "The last line of the log, without a progress bar's drawing."
         lines = (self.folder / "log.txt").read_text("utf-8", "replace").splitlines()
         last = next((line for line in reversed(lines) if line.strip()), "Starting")
-        return re.sub(r"%\|.*", "%", last)
+        return re.sub(r"% \d+/\d+ \[.*", "%", last)
 
     def finished(self) -> bool:
         "Whether its clips are ready. A round that has failed raises its cause."
