@@ -248,10 +248,17 @@ def test_import_says_what_the_labels_of_one_stretch_would_do(study, tmp_path, na
     labels(tmp_path / "one", name, "a,b,attack,4,5")
     before, said = states(study), f"{harm}.*labels add"
     with pytest.raises(mf.DataError, match=said):
-        run(tmp_path, *(tmp_path / "pose").glob(f"{name}*"), labels=tmp_path / "one", overwrite=False)
+        run(
+            tmp_path,
+            *(tmp_path / "pose").glob(f"{name}*"),
+            labels=tmp_path / "one",
+            overwrite=False,
+        )
     assert states(mf.load_dataset(study.root, "train")) == before
     with pytest.warns(mf.DataWarning, match=said):
-        run(tmp_path, *(tmp_path / "pose").glob(f"{name}*"), labels=tmp_path / "one", overwrite=True)
+        run(
+            tmp_path, *(tmp_path / "pose").glob(f"{name}*"), labels=tmp_path / "one", overwrite=True
+        )
 
 
 def test_an_export_needs_no_marks_in_the_dataset(study, tmp_path):

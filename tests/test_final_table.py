@@ -64,8 +64,8 @@ def test_an_action_scored_in_clips_is_measured_in_those_and_marked(videos, tmp_p
     assert "clips alone (bite) are biased" in report.methods
     data = json.loads(re.search('id="data">(.*?)</script>', report.page.read_text())[1])
     bite, chase = data["videos"][0]["rows"][:2]
-    assert np.cumsum(bite[5]).tolist() == [0, 10_000, 13_000, 50_000, 53_000, 100_000]
-    assert chase[5] == []
+    assert np.cumsum(bite[2]["unscored"]).tolist() == [0, 10_000, 13_000, 50_000, 53_000, 100_000]
+    assert "unscored" not in chase[2]
     mf.add_labels(videos, None, clips((100, 130), agent_id=1, target_id=3), actions="bite")
     with pytest.raises(mf.DataError, match="no fair sample"):
         mf.report(videos, videos.bouts(), tmp_path / "r.html", actions=["bite"], compare="kind")
