@@ -61,6 +61,14 @@ def _video(args: Namespace) -> None:
     show(args, result, format_video(result))
 
 
+def _view(args: Namespace) -> None:
+    "Time the notebook's player in JupyterLab and Chromium."
+    from mouse_feats.bench.view import bench_view, format_view
+
+    result = bench_view(args.video, args.pose, **given(args, "seconds"))
+    show(args, result, format_view(result))
+
+
 def _shards(args: Namespace) -> None:
     "Time the shard loader beside stock webdataset, with its memory and prefetch."
     from mouse_feats.bench.shards import bench_shards, format_shards
@@ -111,6 +119,10 @@ def add_commands(commands: Commands) -> None:
     add = add_command(parts, "video", _video, "bench video videos/*.mp4", "json").add_argument
     add("videos", metavar="VIDEOS", nargs="*", help="video files (default: a simulated one)")
     add("--repeats", metavar="N", type=int, default=1, help="take the median of N runs")
+    add = add_command(parts, "view", _view, "bench view day1.mp4 day1.slp", "json").add_argument
+    add("video", metavar="VIDEO", nargs="?", help="to seek in and play (default: a simulated one)")
+    add("pose", metavar="POSE", nargs="?", help="its pose file")
+    add("--seconds", metavar="S", type=float, help="how long to watch memory (default: 20)")
     add_command(parts, "shards", _shards, "bench shards", "json")
     add = add_command(parts, "seek", _seek, "bench seek seeker", "device json").add_argument
     add("run", metavar="RUN", help="the folder that seek train wrote")

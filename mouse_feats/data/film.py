@@ -39,7 +39,8 @@ def stated_size(video: Video) -> tuple[int, int] | None:
 
 def some_points(tracks: Tracks) -> NDArray[np.float32]:
     "A sample [points, 2] of the tracked points."
-    points = tracks.xy[np.isfinite(tracks.xy).all(axis=-1)]
+    sample = tracks.xy[:: tracks.xy.size // 400_000 + 1]
+    points = sample[np.isfinite(sample).all(axis=-1)]
     return np.asarray(points[:: len(points) // 100_000 + 1])
 
 

@@ -109,15 +109,18 @@ class Points:
         own = [k for k, name in enumerate(names) if name in self.bodyparts]
         taken = [self.bodyparts.index(names[k]) for k in own]
 
-        def spread(values: NDArray[np.float32]) -> NDArray[np.float32]:
-            every = np.full(shape, np.nan, np.float32)
-            every.reshape(-1)[cells] = values
-            chosen = np.full((*shape[:2], len(names)), np.nan, np.float32)
-            chosen[..., own] = every[..., taken]
+        def spread(*columns: NDArray[np.float32]) -> NDArray[np.float32]:
+            every = np.full((*shape, len(columns)), np.nan, np.float32)
+            for k, values in enumerate(columns):
+                every.reshape(-1, len(columns))[:, k][cells] = values
+            if names == self.bodyparts:
+                return every
+            chosen = np.full((*shape[:2], len(names), len(columns)), np.nan, np.float32)
+            chosen[:, :, own] = every[:, :, taken]
             return chosen
 
-        confidence = None if self.confidence is None else spread(self.confidence)
-        return Tracks(np.stack([spread(self.x), spread(self.y)], -1), self.mice, names, confidence)
+        confidence = None if self.confidence is None else spread(self.confidence)[..., 0]
+        return Tracks(spread(self.x, self.y), self.mice, names, confidence)
 
     @classmethod
     def of(cls, tracks: Tracks) -> "Points":

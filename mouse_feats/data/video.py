@@ -12,7 +12,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -322,9 +322,9 @@ class Video:
     def by_behavior(self, bouts: pd.DataFrame) -> dict[Behavior, list[Span]]:
         "The frames of this video's `bouts`, in order, under each `canonical` behaviour."
         found: dict[Behavior, list[Span]] = {}
+        parse = cache(lambda *cells: self.canonical(Behavior.parse(*cells)))
         for agent, target, action, start, stop in bouts[BOUT_COLUMNS[1:]].to_numpy().tolist():
-            behavior = self.canonical(Behavior.parse(agent, target, action))
-            found.setdefault(behavior, []).append((start, stop))
+            found.setdefault(parse(agent, target, action), []).append((start, stop))
         return {behavior: sorted(spans) for behavior, spans in found.items()}
 
     def points(self) -> Points:

@@ -9,6 +9,7 @@ __all__ = ['dejavu', 'Scene']
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -182,7 +183,11 @@ class Scene:
             self.clock, aspect = Clock(film.fps, film.times), film.pixel_aspect
             self._facts = [short_text(video.stem, 24)]
         else:
-            self._video, self.clock, self.tracks = video, video.clock, film_tracks(video)
+            with ThreadPoolExecutor(
+                1
+            ) as beside:  # a long film is indexed while its tracks are read
+                reading = beside.submit(film_tracks, video)
+                self._video, self.clock, self.tracks = video, video.clock, reading.result()
             aspect = float(video.fact("pixel_aspect") or 1)
             self._facts = [short_text(video.fact("video_name") or f"video {video.video_id}", 24)]
             self._facts += ["simulated"] * is_simulated(video)

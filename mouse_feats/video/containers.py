@@ -202,8 +202,9 @@ def _list_packets(path: Path, container: InputContainer, stream: VideoStream) ->
     for number, packet in enumerate(video_packets(container, stream)):
         if strict and packet.is_corrupt:
             raise damaged(path, f"packet {number} is incomplete")
-        rows.extend(_ABSENT if v is None else v for v in (packet.pts, packet.dts, packet.pos))
-        rows.extend((packet.size, packet.is_keyframe, packet.is_discard))
+        row = [packet.pts, packet.dts, packet.pos, packet.size]
+        row += packet.is_keyframe, packet.is_discard
+        rows.fromlist([_ABSENT if v is None else v for v in row] if None in row else row)
     if packet is None:
         raise damaged(path, "it holds no frames")
     blank = stream.codec_context.name != "rawvideo" and not any(bytes(packet))
@@ -219,7 +220,7 @@ def _timestamps_suffice(packets: NDArray[np.void], stream: VideoStream) -> bool:
     shown = pts[packets["hidden"] == 0]
     if not len(shown) or shown.min() < pts[0] or not packets["key"][0]:
         return False
-    if (pts == _ABSENT).any() or len(np.unique(pts)) < len(pts) or (np.diff(dts) < 0).any():
+    if (pts == _ABSENT).any() or not np.diff(np.sort(pts)).all() or (np.diff(dts) < 0).any():
         return False
     if codec.has_b_frames and (stream.container.format.name == "avi" or (np.diff(pts) > 0).all()):
         return False  # Frames are reordered, and the timestamps do not say how.

@@ -7,7 +7,7 @@ __all__ = ['view', 'annotate']
 
 # %% ../../nbs/12_workbench/06_opening.ipynb #9aac9e40
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 import pandas as pd
@@ -43,22 +43,25 @@ def view(
     *,
     video: int | str | None = None,
     frame: int = 0,
+    films: PathLike | Sequence[PathLike] = (),
     split: str | None = None,
     **importing: Any,
 ) -> "Player":
     """A player of `videos`, with their labels, any `bouts`, and what `run` predicts.
 
     `videos` is a dataset, its folder, one of its videos, pose files, or `Tracks`; the last two are
-    read with `importing`, such as `fps`. It opens at `frame` of `video`, an id or a name, and the
-    player's `frame` and `video` can be read and set."""
+    read with `importing`, such as `fps`, and pose files are shown on their `films`. It opens at
+    `frame` of `video`, an id or a name, and both can be read and set on the player."""
     import_extra("anywidget", "notebook")
     from mouse_feats.workbench.player import Player
 
+    importing |= {"videos": films} if films else {}
     with contextlib.ExitStack() as files:
         whole = load_dataset(videos.root, videos.split) if isinstance(videos, Video) else videos
         opened = files.enter_context(open_videos(whole, split, "train", {}, **importing))
         joined = None if bouts is None else join_bouts(opened, bouts)
-        first = videos if isinstance(videos, Video) else joined.videos[0] if joined else None
+        with_bouts = joined.bouts["video_id"].tolist() if joined else []
+        first = videos if isinstance(videos, Video) else next(iter(with_bouts), None)
         player = Player(opened, joined, _run(run), first if video is None else video)
         player.frame = frame
         player.resources.push(files.pop_all())

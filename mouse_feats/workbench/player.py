@@ -7,6 +7,7 @@ __all__ = ['Message', 'script', 'Player']
 
 # %% ../../nbs/12_workbench/02_player.ipynb #dee387fc
 import contextlib
+import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import anywidget
 import traitlets
+from PIL.Image import Quantize
 
 from ..core.errors import DataError, DataWarning
 from ..data.additions import action_kinds
@@ -76,9 +78,10 @@ class _Answering(anywidget.AnyWidget):
 
 # %% ../../nbs/12_workbench/02_player.ipynb #c3285afd
 class _Placed(_Answering):
-    frame = traitlets.Int(help="The frame that is shown")
-    video = traitlets.Any(help="The video that is shown; set it by id or by name")
+    frame: Any = traitlets.TraitType(0, help="The frame that is shown")
+    video: Any = traitlets.TraitType(None, help="The video that is shown; set it by id or by name")
     videos: Dataset
+    _turn, _reported = 0, -1
 
     @traitlets.validate("video")
     def _load(self, proposal: Mapping[str, Any]) -> Video:
@@ -86,22 +89,32 @@ class _Placed(_Answering):
         video = self.videos.video(given.video_id if isinstance(given, Video) else given)
         if self.video is None or video.video_id != self.video.video_id:
             self._reel = Reel(video)
-            self.frame = 0
         return video
 
+    @traitlets.observe("video")
+    def _rewind(self, change: Any) -> None:
+        if change.old and change.old.video_id != change.new.video_id:
+            self._reported = 0  # the new scene will say so
+            self.frame, self._reported = 0, -1
+
     @traitlets.validate("frame")
-    def _check_frame(self, proposal: Mapping[str, int]) -> int:
-        if not 0 <= (frame := proposal["value"]) < (count := self._reel.video.n_frames):
-            raise DataError(f"There is no frame {frame}. Choose from 0 to {count - 1}.")
-        return frame
+    def _check_frame(self, proposal: Mapping[str, Any]) -> int:
+        frame, count = proposal["value"], self._reel.video.n_frames
+        if not isinstance(frame, numbers.Real) or frame % 1 or not 0 <= float(frame) < count:
+            raise DataError(f"There is no frame {frame!r}. Choose from 0 to {count - 1}.")
+        return int(float(frame))
 
     @traitlets.observe("frame")
     def _seek(self, _: object) -> None:
-        if not self._answering:
-            self.send({"seek": self.frame})
+        reported, self._reported = self._reported, -1
+        if not self._answering and self.frame != reported:
+            self._turn += 1
+            self.send({"seek": self.frame, "turn": self._turn})
 
-    def _do_at(self, frame: int) -> None:
-        self.frame = frame
+    def _do_at(self, frame: int, turn: int) -> None:
+        if turn == self._turn and frame != self.frame:
+            self._answering, self._reported = False, frame  # an observer may move the player
+            self.frame = frame
 
 # %% ../../nbs/12_workbench/02_player.ipynb #f861f94a
 def _scene_of(
@@ -116,7 +129,7 @@ def _scene_of(
         "reel": reel.layout() | {"animals": animals},
         "rows": rows,
         "pairs": pairs_of(rows, names),
-        "gaps": [(names[mouse], spans) for mouse, spans in reel.gaps.items() if spans],
+        "gaps": [(names[mouse], spans) for mouse, spans in reel.gaps.items() if spans or not rows],
         "outside": without([(0, video.n_frames)], [trial]),
     }
 
@@ -149,8 +162,13 @@ class Player(_Placed):
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        picture = still(self._reel.picture(self.frame), self._scene()["rows"], self.video.n_frames)
-        return data | {"image/png": encoded(picture.quantize(64), "png")}, metadata
+        scene = self._scene()
+        frame = self._reel.picture(self.frame, scene["pairs"][0][:2])
+        caption = f"Frame {self.frame}. {self._reel.remark}"
+        picture = still(frame, scene["rows"], self._reel.video.n_frames, caption)
+        return data | {
+            "image/png": encoded(picture.quantize(128, Quantize.FASTOCTREE), "png")
+        }, metadata
 
     def _says(self) -> Said:
         if (key := (self.video.video_id, id(self.run))) not in self._said:
@@ -163,7 +181,8 @@ class Player(_Placed):
     def _shown(self, said: Said) -> tuple[Video, list[Behavior]]:
         "The video, knowing which actions are undirected, and the behaviours that get rows."
         video = self.videos.video(self.video.video_id)
-        video = replace(video, undirected=video.undirected | said.undirected)
+        undirected, frames = video.undirected | said.undirected, self._reel.video.n_frames
+        video = replace(video, undirected=undirected, cnt_frames=frames)
         found = () if said.bouts is None else video.by_behavior(said.bouts)
         return video, [*video.looks_for, *said.curves, *found]
 
@@ -174,7 +193,9 @@ class Player(_Placed):
         self._actions |= dict.fromkeys(behavior.action for behavior in behaviors)
         rows = timeline_rows(video, behaviors, found, names, [*self._actions])
         called = "bout" if self._joined and not by_model(self._joined) else "prediction"
-        own = {"frame": self.frame, "curves": bool(said.curves), "boutsAre": called}
+        called += " or kept label" * bool(self._joined and self._joined.keeps_labels)
+        own = {"frame": self.frame, "turn": self._turn, "curves": bool(said.curves)}
+        own |= {"boutsAre": called, "remark": f"{self._reel.remark} {said.remark}".strip()}
         return _scene_of(self._reel, self.videos, rows, names) | own
 
     def _do_scene(self) -> Message:

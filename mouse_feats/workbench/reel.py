@@ -16,7 +16,14 @@ import numpy as np
 from PIL import Image
 
 from ..core.errors import DataError, DataWarning
-from ..data.drawing import AGENT_COLOR, TARGET_COLOR, draw_skeleton, skeleton_edges
+from mouse_feats.data.drawing import (
+    AGENT_COLOR,
+    OTHER_COLOR,
+    TARGET_COLOR,
+    draw_skeleton,
+    skeleton_edges,
+)
+from ..data.facts import is_simulated
 from ..data.spans import Span, runs
 from ..data.video import Video
 from ..review.overlay import Scene
@@ -49,6 +56,13 @@ class Reel:
         #: For each animal, the frames in which it has no point.
         self.gaps: dict[int, list[Span]] = dict(zip(self.tracks.mice, map(runs, lost), strict=True))
 
+    @property
+    def remark(self) -> str:
+        "What a viewer should know about these pictures."
+        lacks = self.video.video_path is not None and self._scene.film is None
+        said = ["These animals are simulated."] * is_simulated(self.video)
+        return " ".join(said + ["The film is missing, or does not fit the tracks."] * lacks)
+
     def layout(self) -> dict[str, Any]:
         "What the browser must know before the first frame. An even rate needs no list of times."
         video, edges = self.video, np.arange(self.video.n_frames + 1)
@@ -63,9 +77,10 @@ class Reel:
         pictures = () if self._scene.film is None else self._scene.pictures(numbers)
         return [self._scene.points(numbers).tobytes(), *(encoded(p, "jpeg") for p in pictures)]
 
-    def picture(self, frame: int) -> Image.Image:
-        "One frame, with its skeletons drawn on."
+    def picture(self, frame: int, pair: Sequence[int] = (1, 2)) -> Image.Image:
+        "One frame with its skeletons drawn on, and the agent and target of `pair` in colour."
         (picture,) = self._scene.pictures([frame])
-        for k, xy in enumerate(self._scene.points([frame])[0]):
-            draw_skeleton(picture, xy, self.edges, (AGENT_COLOR, TARGET_COLOR)[k % 2])
+        colors = {pair[1]: TARGET_COLOR} | {pair[0]: AGENT_COLOR}
+        for mouse, xy in zip(self.tracks.mice, self._scene.points([frame])[0], strict=True):
+            draw_skeleton(picture, xy, self.edges, colors.get(mouse, OTHER_COLOR), 3)
         return picture

@@ -7,7 +7,6 @@ __all__ = ['Row', 'Said', 'said_of', 'pooled', 'color_of', 'timeline_rows', 'pai
 
 # %% ../../nbs/12_workbench/01_rows.ipynb #50a95850
 import itertools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from ..core.errors import DataError, DataWarning
+from ..core.errors import DataError
 from ..data.bouts import Behavior
 from ..data.dataset import Dataset
 from ..data.facts import short_text
@@ -38,6 +37,7 @@ class Said:
     bouts: pd.DataFrame | None = None
     curves: Mapping[Behavior, NDArray[np.float32]] = field(default_factory=dict)
     undirected: frozenset[str] = frozenset()
+    remark: str = ""
 
 
 def _predicted(run: "Run", video: Dataset) -> Said:
@@ -47,8 +47,7 @@ def _predicted(run: "Run", video: Dataset) -> Said:
     try:
         table = predict_proba(run, video, progress=False)
     except DataError as error:
-        warnings.warn(f"No predictions are shown. {error}", DataWarning, stacklevel=2)
-        return Said()
+        return Said(remark=f"No predictions are shown. {error}")
     found = next(split_table(table, run.config.actions, "The probabilities"), None)
     return Said(to_bouts(table, run), found.curves, found.facts.undirected) if found else Said()
 
@@ -59,7 +58,9 @@ def said_of(videos: Dataset, video_id: int, joined: Joined | None, run: "Run | N
     if joined is None:
         return said
     undirected = said.undirected.union(joined.provenance.undirected if joined.provenance else ())
-    return Said(joined.bouts[joined.bouts["video_id"] == video_id], said.curves, undirected)
+    searched = any(video.video_id == video_id for video in joined.videos)
+    remark = said.remark if searched else f"The bouts are of other videos. {said.remark}"
+    return Said(joined.bouts[joined.bouts["video_id"] == video_id], said.curves, undirected, remark)
 
 # %% ../../nbs/12_workbench/01_rows.ipynb #aed410ac
 def pooled(curve: NDArray[np.float32], most: int = 500) -> list[int | None]:
@@ -122,14 +123,15 @@ def pairs_of(rows: Sequence[Row], names: Mapping[int, str]) -> list[tuple[int, i
     return [(a, t, _who(names, a, t, arrow)) for (a, t), arrow in chosen]
 
 # %% ../../nbs/12_workbench/01_rows.ipynb #78d9307d
-def still(picture: Image.Image, rows: Sequence[Row], frames: int) -> Image.Image:
-    "`picture`, made small, over a strip for each of the first rows that have bouts."
+def still(picture: Image.Image, rows: Sequence[Row], frames: int, caption: str) -> Image.Image:
+    "`picture`, made small, over a `caption` and the first rows that have bouts."
     shown = [row for row in rows if row["layers"]["label"] or row["layers"].get("bout")][:12]
     picture.thumbnail((560, 280))
-    page = Image.new("RGB", (560, picture.height + 14 * len(shown) + 6), "white")
+    page = Image.new("RGB", (560, picture.height + 14 * len(shown) + 24), "white")
     page.paste(picture, ((560 - picture.width) // 2, 0))
     pen = ImageDraw.Draw(page, "RGBA")
-    for y, row in zip(itertools.count(picture.height + 12, 14), shown):
+    pen.text((280, picture.height + 11), caption, "black", dejavu(11), "mm")
+    for y, row in zip(itertools.count(picture.height + 28, 14), shown):
         name = short_text(f"{row['who']}: {row['name']}", 36)
         pen.text((205, y), name, "black", dejavu(10), "rm")
         for kind, half, alpha in (("label", 5, "60"), ("bout", 2, "ff")):

@@ -84,10 +84,11 @@ export function timeline({onseek, onview, onopen, onedit, bare} = {}) {
         if (span) return {kind, span};
       }
   }
+  const called = kind => data.names?.[kind] ?? KINDS[kind][0];
   function tell(k, found) {
     const row = data.rows[k], name = row ? `${row.who}: ${row.name}` : "";
     const [a, b] = found?.span ?? [];
-    const text = !found ? name : `${name} (${KINDS[found.kind][0] || "label"}), ` +
+    const text = !found ? name : `${name} (${called(found.kind) || "label"}), ` +
       `${clock(a)} to ${clock(b)}, ${(b - a).toFixed(2)} s`;
     if (told.textContent !== text) told.textContent = text;
   }
@@ -221,10 +222,10 @@ export function timeline({onseek, onview, onopen, onedit, bare} = {}) {
     const has = kind => kind === "curve" ? curves && Object.keys(curves.values).length
       : [data.bands, ...data.rows.map(row => row.layers)].some(own => own?.[kind]?.length);
     const kinds = Object.entries(KINDS).filter(([kind, [name]]) => name && has(kind));
-    legend.replaceChildren(...kinds.map(([kind, [name, height]]) => {
+    legend.replaceChildren(...kinds.map(([kind, [, height]]) => {
       const d = kind === "curve" ? "M0 18L9 4L20 14" : `M1 ${(HEIGHT - height) / 2}h20v${height}H1z`;
       const sample = svg("svg", {viewBox: "0 0 22 22"}, svg("path", {"data-key": kind, d}));
-      return html("span", {}, sample, data.names?.[kind] ?? name);
+      return html("span", {}, sample, called(kind));
     }));
   }
   function show(given, range = view) {

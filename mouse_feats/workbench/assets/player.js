@@ -29,7 +29,7 @@ function connect(model, onnews, onslow) {
 }
 
 export function player(model, element, extend = () => ({})) {
-  let scene = null, pair = null, reported = 0, plotting = false, plotted = null;
+  let scene = null, pair = null, reported = 0, plotting = false, plotted = null, turnNow = 0;
   const [ask, disconnect] = connect(model, onnews, slow => { waiting.hidden = !slow; });
   const screen = stage(ask, onshow);
   const say = (text = "", failed = false) => {
@@ -43,8 +43,9 @@ export function player(model, element, extend = () => ({})) {
     (target === agent || target === pair[1])) || (undirected && agent === pair[1] && target === pair[0]);
 
   function onnews(message) {
+    turnNow = message.turn ?? message.scene?.turn ?? turnNow;
     if (message.scene) load(message.scene);
-    if ("seek" in message && scene) { screen.pause(); screen.seek(message.seek); }
+    if ("seek" in message && scene) { screen.seek(message.seek); screen.pause(); }
     if ("note" in message) say(message.note, message.failed);
     extension.onnews?.(message);
   }
@@ -54,9 +55,9 @@ export function player(model, element, extend = () => ({})) {
     playButton.textContent = playing ? "Pause" : "Play";
     if (frame === screen.frame()) line.follow(screen.seconds(frame));
     extension.onshow?.(frame);
-    if (!playing || performance.now() - reported > 250) {
+    if (frame === screen.frame() && (!playing || performance.now() - reported > 250)) {
       reported = performance.now();
-      ask({do: "at", reel: scene.reel.key, frame});
+      ask({do: "at", reel: scene.reel.key, frame, turn: turnNow});
     }
   }
   async function plot() {  // one request at a time, for the view as it is by then
@@ -90,6 +91,7 @@ export function player(model, element, extend = () => ({})) {
     if (moved) line.plot(null);
     videos.replaceChildren(...scene.videos.map(([id, name]) => html("option", {value: id}, name)));
     videos.value = scene.video;
+    remark.textContent = scene.remark;
     pairs.replaceChildren(...scene.pairs.map(([, , name]) => html("option", {}, name)));
     const kept = scene.pairs.findIndex(one => String(one.slice(0, 2)) === String(moved && scene.pair || pair));
     pairs.selectedIndex = Math.max(kept, 0);
@@ -118,7 +120,9 @@ export function player(model, element, extend = () => ({})) {
     html("select", {"aria-label": name, title: name, onchange}, ...options);
   const button = (name, onclick, text = name) =>
     html("button", {"aria-label": name, title: name, onclick}, text);
-  const videos = select("Video", () => ask({do: "open", video: videos.value}));
+  const videos = select("Video", async () => {
+    if ((await ask({do: "open", video: videos.value})).failed) videos.value = scene.video;
+  });
   const pairs = select("Pair", () => { pair = scene.pairs[pairs.selectedIndex]?.slice(0, 2); redraw(); });
   const speeds = select("Speed", () => screen.pace(SPEEDS[speeds.selectedIndex]),
     ...SPEEDS.map(speed => html("option", speed === 1 ? {selected: ""} : {}, `${speed}×`)));
@@ -126,6 +130,7 @@ export function player(model, element, extend = () => ({})) {
   const onlyLabel = html("label", {}, only, " only this pair");
   const playButton = html("button", {class: "mf-play", onclick: toggle}, "Play");
   const position = html("span", {class: "mf-position"});
+  const remark = html("i", {style: "margin-left: auto"});
   const note = html("p", {class: "mf-note", role: "status"});
   const waiting = html("p", {class: "mf-note mf-failed", hidden: ""},
     "The kernel does not answer. Wait for any running cell; after a restart, run this cell again.");
@@ -153,7 +158,7 @@ export function player(model, element, extend = () => ({})) {
     html("div", {class: "mf-bar"}, videos, pairs, onlyLabel, ...extension.top ?? []),
     screen.canvas,
     html("div", {class: "mf-bar"}, playButton, button("Frame back", () => step(-1), "‹"),
-      button("Frame on", () => step(1), "›"), speeds, position),
+      button("Frame on", () => step(1), "›"), speeds, position, remark),
     ...extension.middle ?? [], line.root, ...extension.bottom ?? [], note, waiting,
     keyList([...extension.listed ?? [], ...commands]),
     html("p", {class: "mf-hint"}, "Click the player to use the keys."));

@@ -7,7 +7,7 @@ const AGENT = "#ff9f1c", TARGET = "#56b4e9", OTHER = "#d0d0d0";
 // `ask(request)` is a promise of the kernel's answer. `onshow(frame)` follows each new picture.
 export function stage(ask, onshow) {
   const canvas = html("canvas", {role: "img", "aria-label": "The animals"});
-  const pen = canvas.getContext("2d"), held = new Map();
+  const pen = canvas.getContext("2d"), held = new Map(), sides = {};
   let reel = null, asked = new Set(), flying = 0, wanted = 0, shown = null, pair = [];
   let speed = 1, playing = null, backwards = false;
 
@@ -59,15 +59,7 @@ export function stage(ask, onshow) {
     update();
   }
 
-  function drawAnimal({slot, name}, k, xy) {
-    const parts = xy.length / 2 / reel.animals.length, zoom = canvas.width / (canvas.clientWidth || 640);
-    const points = Array.from({length: parts}, (_, part) => {
-      const at = 2 * (k * parts + part);
-      return Math.hypot(xy[at], xy[at + 1]) < 1e4 ? [xy[at], xy[at + 1]] : null;
-    });
-    const seen = points.filter(Boolean), role = pair.indexOf(slot);
-    if (!seen.length) return;
-    const color = [AGENT, TARGET][role] ?? OTHER;
+  function drawSkeleton({points, seen, color}, zoom) {
     Object.assign(pen, {strokeStyle: color, fillStyle: color, lineWidth: 1.5 * zoom});
     pen.beginPath();
     for (const [a, b] of reel.edges) if (points[a] && points[b]) {
@@ -80,16 +72,39 @@ export function stage(ask, onshow) {
       pen.arc(...point, 2.5 * zoom, 0, 7);
       pen.fill();
     }
-    // The target's name goes below it, so that the two never cover each other.
-    const middle = seen.map(([x]) => x).sort((a, b) => a - b)[seen.length >> 1];
-    const heights = seen.map(([, y]) => y), pad = 12 * zoom;
-    const y = role === 1 ? Math.max(...heights) + pad : Math.min(...heights) - pad;
-    Object.assign(pen, {font: `bold ${pad}px sans-serif`, textAlign: "center",
+  }
+  // A name goes to the side of its animal where it covers the fewest of the points in `taken`. It
+  // stays on its last side while that is as good, or it would flit about.
+  function drawName({name, seen, color, slot}, zoom, taken) {
+    Object.assign(pen, {font: `bold ${12 * zoom}px sans-serif`, textAlign: "center", fillStyle: color,
       textBaseline: "middle", strokeStyle: "#000", lineWidth: 3 * zoom, lineJoin: "round"});
-    const half = pen.measureText(name).width / 2;
-    const place = [clamp(middle, half, canvas.width - half), clamp(y, pad, canvas.height - pad)];
+    const half = [pen.measureText(name).width / 2 + 6 * zoom, 12 * zoom];
+    const [xs, ys] = [0, 1].map(k => seen.map(point => point[k]).sort((a, b) => a - b));
+    const [x, y] = [xs, ys].map(own => own[own.length >> 1]);
+    const places = [[x, ys[0] - half[1]], [x, ys.at(-1) + half[1]], [xs[0] - half[0], y], [xs.at(-1) + half[0], y]]
+      .map(place => place.map((at, k) => clamp(at, half[k], reel.size[k] - half[k])));
+    const costs = places.map(place => taken.filter(point =>
+      point.every((at, k) => Math.abs(at - place[k]) < half[k] - zoom)).length);
+    const least = Math.min(...costs);
+    if (costs[sides[slot]] !== least) sides[slot] = costs.indexOf(least);
+    const place = places[sides[slot]];
     pen.strokeText(name, ...place);
     pen.fillText(name, ...place);
+    taken.push(...[-.8, 0, .8].map(part => [place[0] + part * half[0], place[1]]));
+  }
+  function drawAnimals(xy) {
+    const parts = xy.length / 2 / reel.animals.length, zoom = canvas.width / (canvas.clientWidth || 640);
+    const animals = reel.animals.map((animal, k) => {
+      const points = Array.from({length: parts}, (_, part) => {
+        const at = 2 * (k * parts + part);
+        return Math.hypot(xy[at], xy[at + 1]) < 1e4 ? [xy[at], xy[at + 1]] : null;
+      });
+      const color = [AGENT, TARGET][pair.indexOf(animal.slot)] ?? OTHER;
+      return {...animal, points, color, seen: points.filter(Boolean)};
+    }).filter(({seen}) => seen.length);
+    const taken = animals.flatMap(({seen}) => seen);
+    animals.forEach(animal => drawName(animal, zoom, taken));
+    animals.forEach(animal => drawSkeleton(animal, zoom));
   }
   function draw() {
     if (!held.has(shown)) return;
@@ -104,7 +119,7 @@ export function stage(ask, onshow) {
         pen.fillRect(0, k, width, 1);
       }
     }
-    reel.animals.forEach((animal, k) => drawAnimal(animal, k, xy));
+    drawAnimals(xy);
   }
   function update() {
     if (shown !== wanted && held.has(wanted)) {
@@ -146,6 +161,7 @@ export function stage(ask, onshow) {
     backwards &&= !playing;
     update();
   }
+  new globalThis.ResizeObserver(draw).observe(canvas);
   function load(given, frame) {
     if (given.key !== reel?.key) {
       held.forEach(({picture}) => picture?.close());
