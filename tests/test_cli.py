@@ -121,6 +121,7 @@ def test_bad_usage_shows_the_way(capsys, command, said):
     assert re.search(said, capsys.readouterr().err)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_manual_names_only_what_exists(page):
     text = prose(page)
     for line in re.findall(r"mouse-feats +(\w[^`#\n]*)", text):

@@ -61,9 +61,10 @@ def form(title: str, facts: Iterable[object], *parts: str) -> str:
 
 
 def notes(messages: Iterable[object], most: int = 5) -> str:
-    "A line for each of `messages`. Those beyond the first `most` are folded away."
+    "A line for each of `messages`. Those beyond the first `most` are folded away, up to 100."
     lines = [tag("div", without_folders(one), style="opacity:.8") for one in messages]
-    rest = tag("details", tag("summary", f"{len(lines) - most:,} more"), *lines[most:])
+    cut = ["print() shows them all."] * (len(lines) > 100)
+    rest = tag("details", tag("summary", f"{len(lines) - most:,} more"), *lines[most:100], *cut)
     return tag("div", *lines[:most], rest if lines[most:] else "")
 
 # %% ../../nbs/00_core/09_display.ipynb #2041bff7

@@ -38,7 +38,7 @@ class Progress(tqdm):  # type: ignore[type-arg]
         options.setdefault("miniters", 1)
         super().__init__(*args, **options)
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         "Draw the bar, or take it away if `msg` is empty."
         if not (self._kernel or self._log):
             return super().display(msg, pos)
@@ -47,6 +47,7 @@ class Progress(tqdm):  # type: ignore[type-arg]
             self._show(text)
         elif text and sys.stderr:
             print(text, file=sys.stderr, flush=True)
+        return True
 
     def _show(self, text: str) -> None:
         done = {"value": self.n, "max": self.total} if self.total else {}

@@ -54,8 +54,8 @@ def _labels(video: Video) -> str:
     for action in sorted({*_actions(video), *bouts["action"]}):
         own = bouts.loc[bouts["action"] == action, ["start_frame", "stop_frame"]].to_numpy()
         scored = [s for b in video.looks_for if b.action == action for s in sized.scored_for(b)]
-        spans = (np.divide(some, frames).tolist() for some in (own, scored))
-        rows.append((action, f"{len(own):,}", strip(f"Bouts of {action}", *spans, width=360)))
+        found, known = (np.divide(some, frames).tolist() for some in (own, scored))
+        rows.append((action, f"{len(own):,}", strip(f"Bouts of {action}", found, known, 360)))
     return grid(["action", "bouts", f"frames 0 to {frames:,}"], rows, most=12)
 
 

@@ -135,7 +135,7 @@ class Plan:
             rows.append((step.video.video_id, step.verb, tag("div", files, notes(decided))))
         done, videos = self.written is not None, counted(len(self.steps), "video")
         facts = [self.split, videos, _scored(self.steps), "nothing was written" * (not done)]
-        whole = tag("details", tag("summary", "The whole account"), notes(self.lines, 200))
+        whole = tag("details", tag("summary", "The whole account"), notes(self.lines, 99))
         table, said = grid(["id", "step", "video"], rows), notes(self.remarks.lines)
         return form("Import" if done else "Import plan", facts, table, said, whole)
 
