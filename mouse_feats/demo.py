@@ -37,6 +37,11 @@ def _claim_folder(out: Path) -> None:
     stamp = out / "demo.json"
     if stamp.exists():
         read_json(stamp, "demo", 1)
+        if any(out.glob("data/*_history/*.json")):
+            raise DataError(
+                f"Labels have been added to {out / 'data'}, and the demo would replace them. "
+                "Give it another folder, or delete this one."
+            )
     elif any(path.name != ".lock" for path in out.iterdir()):
         raise DataError(f"{out} holds other files. Give the demo a new or empty folder.")
     write_json(stamp, {}, "demo", 1)

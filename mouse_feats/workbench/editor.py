@@ -7,21 +7,23 @@ __all__ = ['Task', 'tasks_in', 'Editor']
 
 # %% ../../nbs/12_workbench/05_editor.ipynb #e8069f6f
 import getpass
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
 from ..core.errors import DataError
-from ..data.additions import Kind
+from ..data.additions import Kind, action_kinds, action_names
 from ..data.bouts import Behavior
 from ..data.clip_lists import clips_in, read_clip_list
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, load_dataset
 from ..data.history import label_history, undo_labels
+from ..data.join import Joined
 from ..data.spans import common_spans, merge_spans
 from ..data.video import Clip, Video
 from .player import Message, Player, script
-from .questions import Question, is_scored, labelled, total
+from .questions import Question, imported_actions, labelled, total
 from .rounds import Round
 from .rows import Said, color_of
 
@@ -48,15 +50,8 @@ def tasks_in(table: pd.DataFrame) -> list[Task]:
     return [*map(Task, table["video_id"].tolist(), clips_in(table), range(len(table)), cells)]
 
 # %% ../../nbs/12_workbench/05_editor.ipynb #c30c6c77
-class _Stepping(Player):
-    kinds: dict[str, Kind]
-    _tasks: list[Task]
-    _task: Task | None = None
-    _left = -1  # the place of the last task that was on screen
-
-    @property
-    def _blind(self) -> bool:
-        return self._task is not None and self._task.is_audit
+class _Blinding(Player):
+    _blind = False
 
     def _says(self) -> Said:
         return Said() if self._blind else super()._says()
@@ -64,25 +59,77 @@ class _Stepping(Player):
     def _names(self) -> dict[int, str]:
         return {k: f"mouse{k}" if self._blind else name for k, name in super()._names().items()}
 
-    def _done(self, task: Task) -> bool:
-        return is_scored(self.videos.video(task.video_id), task.clip, self.kinds)
+    def send(self, content: Message, buffers: Any = None) -> None:
+        "Send `content` to the browser, with no name of a video in a blind editor's note."
+        if self._blind and (note := content.get("note")):
+            names = {str(x) for one in self.videos for x in (one.video_path, one.name) if x}
+            names |= {one.video_path.name for one in self.videos if one.video_path}
+            for name in sorted((x for x in names if not x.isdecimal()), key=len, reverse=True):
+                note = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "(hidden)", note)
+            content = content | {"note": note}
+        super().send(content, buffers)
 
-    def _begin(self, tasks: list[Task]) -> None:
-        self._tasks = tasks
-        self._go(next((task for task in tasks if not self._done(task)), None))
+# %% ../../nbs/12_workbench/05_editor.ipynb #ed4edc6a
+class _Asking(_Blinding):
+    kinds: dict[str, Kind]
+    _named: set[str]
+    _imported: dict[str, set[str]]
+
+    def _everywhere(self) -> set[str]:
+        return self._named | {*self.kinds}.difference(*self._imported.values())
+
+    def _question(self, video_id: int, *clips: Clip) -> Question:
+        video, kinds = self.videos.video(video_id), self.kinds
+        if own := self._imported[video.lab_id]:
+            asked = {*own, *action_kinds([video]), *self._everywhere()}
+            kinds = {name: kind for name, kind in kinds.items() if name in asked}
+        tracks = self._reel.tracks if video_id == self.video.video_id else None
+        return Question.of(video, tracks, kinds, clips)
+
+    def _do_name(self, action: str, kind: Kind) -> Message:
+        known = action_kinds(self.videos) | self.kinds
+        if not (names := action_names([action], {name.casefold(): name for name in known})):
+            raise DataError("Type the action's name first.")
+        if known.get(name := names[0], kind) != kind:
+            raise DataError(f"'{name}' is {known[name]} already. Give a new action a new name.")
+        if kind != "solo" and len(self._reel.tracks.mice) == 1:
+            raise DataError(f"This video has one animal, so '{name}' must be solo.")
+        self.kinds[name] = kind
+        self._named.add(name)
+        return self._do_scene()
+
+# %% ../../nbs/12_workbench/05_editor.ipynb #16821493
+class _Stepping(_Asking):
+    _tasks: list[Task]
+    _task: Task | None = None
+    _left = -1  # the place of the last task that was on screen
+    _lists = 0  # how many lists have been loaded
+
+    def _done(self, task: Task) -> bool:
+        return self._question(task.video_id, task.clip).is_scored()
+
+    def _take(self, tasks: list[Task]) -> None:
+        self._tasks, self._left, self._lists = tasks, -1, self._lists + 1
+        self._blind = any(task.is_audit for task in tasks)
+
+    def _begin(self, review: bool) -> None:
+        first = self._tasks[0] if review and self._tasks else None
+        self._left = len(self._tasks) - 1
+        self._go(next((task for task in self._tasks if not self._done(task)), first))
 
     def _go(self, task: Task | None) -> None:
-        self._task = task
         if task:
-            self.video, self.frame, self._left = task.video_id, task.clip.start, task.place
+            self._left = task.place  # first, so that a video that cannot be read can be skipped
+            self.video, self.frame = task.video_id, task.clip.start
+        self._task = task
 
     def _do_step(self, by: int) -> Message:
         if not self._tasks:
             raise DataError("There is no list of clips yet. The button below brings one.")
         place = max(self._left + (by if self._task else max(by, 0)), 0)
         self._go(self._tasks[place] if place < len(self._tasks) else None)
-        last = "That was the last clip. Train for more, or label anywhere." * (self._task is None)
-        return self._do_scene() | {"note": last}
+        last = "That was the last clip." + " Train for more, or label anywhere." * (not self._blind)
+        return self._do_scene() | {"note": last * (self._task is None)}
 
     def _do_open(self, video: str | None = None) -> Message:
         if self._blind and video:
@@ -90,64 +137,60 @@ class _Stepping(Player):
         self._task = None
         return super()._do_open(video)
 
-# %% ../../nbs/12_workbench/05_editor.ipynb #ed4edc6a
+# %% ../../nbs/12_workbench/05_editor.ipynb #612c9894
 class _Saving(_Stepping):
     by: str
-    _made: list[tuple[int, Task | None, int, int]]  # each addition's number, and where it was made
+    _made: list[tuple[Any, Task | None, int, int]]  # each addition's history, and where it was made
     _amounts: dict[int, Any]
 
     @property
     def _key(self) -> str:
-        return " ".join(map(str, (self.video.video_id, *(self._task.clip if self._task else ()))))
-
-    def _question(self, *clips: Clip) -> Question:
-        video = self.videos.video(self.video.video_id)
-        return Question.of(video, self._reel.tracks, self.kinds, clips)
-
-    def _do_confirm(
-        self, scene: str, stretch: list[int], pair: list[int] | None, bouts: list[Any]
-    ) -> Message:
-        if scene != self._key:
-            raise DataError("The editor has moved on, and nothing was saved. Run its cell again.")
-        (start, stop), task, video_id = stretch, self._task, self.video.video_id
-        clips = (
-            [Clip(start, stop, pair[0], one) for one in {*pair}] if pair else [Clip(start, stop)]
-        )
-        question = self._question(task.clip) if task else self._question(*clips)
-        question.answer(self.videos, bouts, self.by, **task.cells if task else {})
-        history = label_history(self.videos)
-        self._made.append(
-            (int(history["number"][history["by"] == self.by].max()), task, video_id, start)
-        )
-        self._reread(video_id)
-        answer = self._do_step(1) if task else self._do_scene()
-        return answer | {
-            "note": f"Saved {len(bouts)} bout{'s' * (len(bouts) != 1)}. {answer['note']}"
-        }
+        place = f" clip {self._task.place} of list {self._lists}" if self._task else ""
+        return f"{self.video.video_id}{place}"
 
     def _reread(self, video_id: int) -> None:
         self.video = video_id
         self._amounts[video_id] = labelled(self.videos.video(video_id))
 
+    def _do_confirm(
+        self, scene: str, stretch: list[int], pair: list[int] | None, seen: Any, bouts: list[Any]
+    ) -> Message:
+        if scene != self._key:
+            raise DataError("The editor has moved on, and nothing was saved. Run its cell again.")
+        (start, stop), task, video_id = stretch, self._task, self.video.video_id
+        pairs = [(pair[0], one) for one in {*pair}] if pair else [(None, None)]
+        clips = [task.clip] if task else [Clip(start, stop, *one) for one in pairs]
+        self.videos.refresh(load_dataset(self.videos.root, self.videos.split))
+        if (question := self._question(video_id, *clips)).stored() != seen:
+            self._reread(video_id)
+            note = (
+                "Nothing was saved: these labels were changed elsewhere. Check, and confirm again."
+            )
+            return self._do_scene() | {"note": note, "failed": True}
+        question.answer(self.videos, bouts, self.by, **task.cells if task else {})
+        *_, made = label_history(self.videos).query("by == @self.by").to_dict("records")
+        self._made.append((made, task, video_id, start))
+        self._reread(video_id)
+        try:
+            answer = self._do_step(1) if task else self._do_scene()
+        except DataError as error:
+            answer = self._do_scene() | {"note": f"The next clip fails. {error}", "failed": True}
+        note = f"Saved {len(bouts)} bout{'s' * (len(bouts) != 1)}. {answer['note']}"
+        return answer | {"note": note, "number": made["number"]}
+
     def _do_undo(self) -> Message:
+        standing = label_history(self.videos).to_dict("records")
+        self._made = [one for one in self._made if one[0] in standing]
         if not self._made:
             raise DataError("Nothing is left to undo here. mf.undo_labels takes back earlier work.")
-        number, task, video_id, start = self._made[-1]
-        undo_labels(self.videos, number=number)
+        made, task, video_id, start = self._made[-1]
+        undo_labels(self.videos, number=made["number"])
         self._made.pop()
         self._reread(video_id)
         self._go(task)
         self.frame = start
-        scene = self._scene() | {"undone": True}
-        return self._do_scene() | {"scene": scene, "note": "The last confirmation is taken back."}
-
-    def _do_name(self, action: str, kind: Kind) -> Message:
-        if not (action := action.strip()) or action.casefold() in map(str.casefold, self._actions):
-            raise DataError(f"'{action}' cannot be a new action. Give a name that is not yet used.")
-        if kind != "solo" and len(self._reel.tracks.mice) == 1:
-            raise DataError(f"This video has one animal, so '{action}' must be solo.")
-        self.kinds[Behavior.parse(1, 1, action).action] = kind
-        return self._do_scene()
+        note = "The last confirmation is taken back, and its marks are unconfirmed again."
+        return self._do_scene() | {"note": note, "number": made["number"]}
 
 # %% ../../nbs/12_workbench/05_editor.ipynb #b0c2d76a
 class _Training(_Saving):
@@ -169,7 +212,12 @@ class _Training(_Saving):
         return super()._do_scene() | self._button()
 
     def _do_train(self) -> Message:
-        self._round = self._round or Round(self.videos, self.run, self._settings)
+        # Clips are picked where none of their actions is scored, so finished ones are left out.
+        whole = sum(one.n_frames / one.fps for one in self.videos) / 60
+        shared = [name for name in self.kinds if name in self._everywhere()]
+        wanted = [name for name in shared if total(self._amounts.values(), name)[1] < 0.99 * whole]
+        settings = {**self._settings, "picking": {**self._settings["picking"], "actions": wanted}}
+        self._round = self._round or Round(self.videos, self.run, settings)
         return self._button("Starting")
 
     def _do_poll(self, idle: bool) -> Message:
@@ -188,8 +236,11 @@ class _Training(_Saving):
         if (folder / "run" / "run.json").exists():
             from mouse_feats.behavior.run import load_run
 
-            self.run, self._said = load_run(folder / "run"), {}
-        self._begin(tasks_in(read_clip_list(folder / "clips.csv", self.videos)))
+            self.run = load_run(folder / "run")
+        self._joined, self._said = None, {}
+        self._take(tasks_in(read_clip_list(folder / "clips.csv", self.videos)))
+        self._made = [(made, None, video_id, at) for made, _, video_id, at in self._made]
+        self._begin(review=False)
         note = (folder / "note.txt").read_text(encoding="utf-8")
         return self._do_scene() | {
             "note": f"Round {folder.name} brings {len(self._tasks)} clips. {note}"
@@ -197,39 +248,46 @@ class _Training(_Saving):
 
 # %% ../../nbs/12_workbench/05_editor.ipynb #e6e5f207
 class Editor(_Training):
-    "Labels `videos` for the actions in `kinds`, going through `clips` if there are any."
+    "Labels `videos` for the actions in `kinds`, of which those `named` are asked in every lab."
 
     _esm = script("draft.js editor.js", "editor")
 
     def __init__(
         self,
         videos: Dataset,
-        clips: pd.DataFrame | None,
+        joined: Joined | None,
         run: "Run | None",
         kinds: Mapping[str, Kind],
+        named: Collection[str],
         by: str | None,
         settings: Mapping[str, Any],
         video: object = None,
     ) -> None:
         self.kinds, self.by, self._settings = dict(kinds), by or getpass.getuser(), settings
+        self._named, self._imported, self._tasks = {*named}, imported_actions(videos), []
         self._made, self._amounts = [], {one.video_id: labelled(one) for one in videos}
-        self._tasks = [] if clips is None else tasks_in(clips)
-        super().__init__(videos, None, run, video)
+        super().__init__(videos, joined, run, video)
+
+    def go_through(self, clips: pd.DataFrame, begin: bool = True, review: bool = True) -> None:
+        "Take a checked list of `clips`, before the editor is shown."
+        self._take(tasks_in(clips))
         self._answering = True  # no browser is listening yet
-        if video is None:
-            self._begin(self._tasks)
+        if begin:
+            self._begin(review)
         self._answering = False
 
     def _shown(self, said: Said) -> tuple[Video, list[Behavior]]:
-        question = self._question(self._task.clip if self._task else Clip(0, 1))
+        question = self._question(
+            self.video.video_id, self._task.clip if self._task else Clip(0, 1)
+        )
         return question.video, question.behaviors
 
     def _scene(self) -> Message:
         self._actions |= dict.fromkeys(self.kinds)
-        scene = super()._scene()
-        scene |= {"key": self._key, "clips": bool(self._tasks), "clip": None}
+        scene = super()._scene() | {"key": self._key, "clip": None, "blind": self._blind}
         for layers in (row["layers"] for row in scene["rows"]):
             layers["proposal"] = common_spans(merge_spans(layers.pop("bout")), layers["unscored"])
+        scene["list"] = self._lists if self._tasks else None
         scene["totals"] = [total(self._amounts.values(), name) for name in self.kinds]
         scene["actions"] = [(name, color_of(name, [*self._actions])) for name in self.kinds]
         scene["proposes"] = self._says().bouts is not None

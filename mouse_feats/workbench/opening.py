@@ -17,7 +17,7 @@ from ..core.files import PathLike
 from ..data.additions import Kind, Names, action_kinds, action_names
 from ..data.clip_lists import read_clip_list
 from ..data.dataset import Dataset, as_dataset, is_dataset, load_dataset, open_split
-from ..data.join import join_bouts
+from ..data.join import Joined, join_bouts
 from ..data.video import Video
 from ..formats.importer import AnyVideos, open_videos
 from .rounds import last_round
@@ -89,6 +89,21 @@ def _kinds(
     return {name: (told | known)[name] for name in names}
 
 # %% ../../nbs/12_workbench/06_opening.ipynb #7db64dcf
+def _clips(videos: Dataset, clips: pd.DataFrame | PathLike) -> tuple[pd.DataFrame, Joined | None]:
+    table = read_clip_list(clips, videos)
+    if "action" not in table or table["action"].isna().any() or table["probability"].notna().any():
+        return table, None
+    joined = join_bouts(videos, clips)
+    table = read_clip_list(joined.bouts, videos)
+    own = [*map(videos.video, table["video_id"].tolist())]
+    spare, ends = [round(one.fps) for one in own], [one.n_frames for one in own]
+    return table.assign(
+        start_frame=(table["start_frame"] - spare).clip(lower=0),
+        stop_frame=(table["stop_frame"] + spare).clip(upper=ends),
+        reason=[why or name for why, name in zip(table["reason"], table["action"], strict=True)],
+    ), joined
+
+# %% ../../nbs/12_workbench/06_opening.ipynb #ce01639a
 def annotate(
     videos: Video | Dataset | PathLike,
     clips: pd.DataFrame | PathLike | None = None,
@@ -104,7 +119,8 @@ def annotate(
 ) -> "Editor":
     """The player with editing, which saves each confirmed stretch into the dataset of `videos`.
 
-    It goes through `clips`, or anywhere in `video`, with what `run` predicts as proposals. By
+    It goes through `clips`, or anywhere in `video`, with what `run` predicts as proposals. A
+    table of bouts can be given as `clips`, and is then proposed itself. By
     default the clips and the run are those of the last round. `actions` are names, or a dict that
     gives each as `solo`, `directed` or `undirected`. `by` is the person. The button trains with the
     settings in `training`, and brings `minutes` of new clips of `seconds` each."""
@@ -117,7 +133,7 @@ def annotate(
         as_dataset([videos]) if isinstance(videos, Video) else open_split(videos, split, "train")
     )
     last_clips, last_run = last_round(opened)
-    table = None if clips is None else read_clip_list(clips, opened)
+    table, joined = (None, None) if clips is None else _clips(opened, clips)
     if table is None and last_clips:
         table = read_clip_list(last_clips, load_dataset(opened.root, opened.split))
         table = table[table["video_id"].isin(opened.table["video_id"])]
@@ -126,4 +142,8 @@ def annotate(
         "training": {**(training or {})},
         "picking": {"minutes": minutes, "seconds": seconds},
     }
-    return Editor(opened, table, model, _kinds(opened, model, actions), by, settings, video)
+    kinds = _kinds(opened, model, actions)
+    editor = Editor(opened, joined, model, kinds, kinds if actions else (), by, settings, video)
+    if table is not None:
+        editor.go_through(table, begin=video is None, review=clips is not None)
+    return editor

@@ -51,6 +51,7 @@ def work(job: str) -> None:
                 notes += [f"'{action}' is not learnt yet." for action in run.unlearnt]
             except DataError as error:
                 notes.append(f"No new model was trained. {error}")
+        videos.refresh(load_dataset(videos.root, videos.split))  # labelling has gone on meanwhile
         (folder / "note.txt").write_text(" ".join(notes), encoding="utf-8")
         suggest_clips(
             videos, run, out=folder / "clips.csv", seed=int(folder.name), **told["picking"]
@@ -89,6 +90,9 @@ class Round:
 
     def finished(self) -> bool:
         "Whether its clips are ready. A round that has failed raises its cause."
-        if self.process.poll():
-            raise DataError(f"The round stopped: {self.last_words()} Its log is in {self.folder}.")
+        if status := self.process.poll():
+            why = self.last_words() if status > 0 else "It was killed, perhaps for lack of memory."
+            raise DataError(
+                f"The round stopped, and no label is lost. {why} Its log is in {self.folder}."
+            )
         return self.process.returncode == 0

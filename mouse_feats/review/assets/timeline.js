@@ -113,11 +113,14 @@ export function timeline({onseek, onview, onopen, onedit, bare} = {}) {
     if (!drag && (now < view[0] || now > view[1])) zoom([now - width / 8, now + width * 7 / 8]);
     else place();
   }
-  function seek(time, k = chosen) {
+  function reveal(k) {
     chosen = clamp(k, 0, lanes.length - 1);
     const line = lanes[chosen]?.parentNode;
     if (line) rows.scrollTop =
       clamp(rows.scrollTop, line.offsetTop + line.offsetHeight - rows.clientHeight, line.offsetTop);
+  }
+  function seek(time, k = chosen) {
+    reveal(k);
     follow(clamp(time, 0, data.length));
     onseek?.(now);
   }
@@ -246,7 +249,7 @@ export function timeline({onseek, onview, onopen, onedit, bare} = {}) {
   return {
     root, commands, show, follow, zoom, view: () => view,
     picked: () => ({row: data.rows[chosen], ...boutAt(chosen, now, 0, EDITABLE)}),
-    choose(key) { chosen = Math.max(data.rows.findIndex(row => row.key === key), 0); place(); },
+    choose(key) { reveal(data.rows.findIndex(row => row.key === key)); place(); },
     plot(given) { curves = given; drawLegend(); if (!drag) draw(); },
   };
 }

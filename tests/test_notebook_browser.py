@@ -1,0 +1,297 @@
+"""The editor in JupyterLab, driven by keys and the mouse; what it saved is read from the disk."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mouse_feats as mf
+from mouse_feats.bench.lab import open_lab
+from mouse_feats.data.bouts import Behavior
+from mouse_feats.data.spans import common_spans, merge_spans
+from mouse_feats.data.tracks import Tracks
+from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.video.encode import write_video
+
+expect = pytest.importorskip("playwright.sync_api").expect
+HTML = "<img src=x onerror=alert(1)>"
+SNIFF, BACK, DIG = "mouse1,mouse2,sniff", "mouse2,mouse1,sniff", "mouse1,self,dig"
+KINDS = "actions={'sniff': 'directed', 'dig': 'solo'}"
+PAINTED = """canvas => [0, 1, 2, 3, 4, 5, 6, 7].reduce((number, bit) => number + 2 ** bit * (canvas
+    .getContext("2d").getImageData(canvas.width * (bit + .5) / 8, 5, 1, 1).data[0] > 127), 0)"""
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    expect.set_options(timeout=60_000)
+    window = {"width": 1280, "height": 800}
+    with open_lab(tmp_path_factory.mktemp("lab"), browser, viewport=window) as opened:
+        page = opened.page
+        page.problems = problems = []
+        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+        page.on("pageerror", lambda error: "blob:" in error.stack and problems.append(error.stack))
+        yield opened
+
+
+class Person:
+    """Somebody at the editor, on a dataset of one video of 240 frames and two animals."""
+
+    def __init__(self, lab, root):
+        self.lab, self.page, self.root = lab, lab.page, root
+        self.canvas, self.note = self.page.locator(".mf-player canvas"), self.find("note").first
+
+    def find(self, name):
+        return self.page.locator(f".mf-player .mf-{name}")
+
+    def open(self, arguments, at):
+        self.lab.command("notebook:clear-all-cell-outputs")
+        expect(self.canvas).to_have_count(0)
+        start = "import mouse_feats as mf, pandas as pd\n"
+        self.lab.show(f"{start}editor = mf.annotate({str(self.root)!r}, {arguments}); editor")
+        self.sees(at)
+        self.find("where").click()
+
+    def sees(self, frame):
+        expect(self.canvas).to_have_attribute("data-frame", str(frame))
+
+    def press(self, *keys):
+        for key in keys:
+            self.page.keyboard.press(key)
+
+    def go(self, frame):
+        """Step to `frame` with the arrow keys, once the picture stands still."""
+        steps = frame - int(self.canvas.get_attribute("data-frame"))
+        self.press(*["ArrowRight" if steps > 0 else "ArrowLeft"] * abs(steps))
+        self.sees(frame)
+
+    def mark(self, key, first, last):
+        for frame in (first, last):
+            self.go(frame)
+            self.press(key)
+
+    def answer(self, key, note):
+        expect(self.page.locator("[data-do=enter]")).to_have_attribute("aria-disabled", "false")
+        self.press(key)
+        expect(self.note).to_contain_text(note)
+
+    def drag(self, row, *frames):
+        """Along a row of the timeline, which shows the whole video; one frame is a click."""
+        lane = self.page.locator(".mf-row > svg").nth(row)
+        lane.scroll_into_view_if_needed()
+        box = lane.bounding_box()
+        for k, frame in enumerate(frames):
+            self.page.mouse.move(box["x"] + box["width"] * frame / 240, box["y"] + 11, steps=2)
+            if not k:
+                self.page.mouse.down()
+        self.page.mouse.up()
+
+    def stored(self):
+        """The bouts of each behaviour that has any, and the frames that are scored for sniffing."""
+        (video,) = mf.load_dataset(self.root)
+        marks = {} if (bouts := video.bouts()) is None else video.by_behavior(bouts)
+        return {str(b): own for b, own in marks.items()}, video.scored_for(Behavior(1, 2, "sniff"))
+
+
+@pytest.fixture(scope="module")
+def film(tmp_path_factory):
+    """Each frame shows its number, as eight stripes of black or white."""
+    bits = (np.arange(240)[:, None] >> np.arange(320) // 40 & 1).astype(np.uint8) * 255
+    frames = (np.tile(row, (240, 1)) for row in bits)
+    return write_video(frames, tmp_path_factory.mktemp("film") / "film.mp4", 30)
+
+
+@pytest.fixture
+def person(lab, film, tmp_path):
+    xy = np.zeros((240, 2, 1, 2), np.float32) + np.float32([[[100, 150]], [[220, 150]]])
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30, "video_path": str(film)}
+    row |= {"video_name": HTML, "mouse1_name": f"{HTML}1", "mouse2_name": "<b>2"}
+    write_dataset(tmp_path, [Recording(row, Tracks(xy, (1, 2), ("nose",)))])
+    lab.page.problems.clear()
+    yield Person(lab, tmp_path)
+    assert lab.page.problems == []
+    expect(lab.page.locator(".jp-Cell")).to_have_count(1)  # no key has reached Jupyter
+
+
+def clips(*starts, **cells):
+    table = {"video_id": 1, "start_frame": [*starts], "stop_frame": [x + 30 for x in starts]}
+    return f"pd.DataFrame({table | cells})"
+
+
+def test_the_picture_is_the_frame_that_is_named(person):
+    person.open(KINDS, at=0)
+    person.press(" ")
+    expect(person.canvas).to_have_attribute("data-frame", re.compile(r"\d\d"))
+    person.press("i", "ArrowLeft")  # stepping pauses
+    expect(person.find("play")).to_have_text("Play")
+    for frame in (200, 3, 131):
+        person.lab.python(f"editor.frame = {frame}")
+        for shown in (frame, frame - 1, frame + 2):
+            person.sees(frame) if shown == frame else person.go(shown)
+            assert person.canvas.evaluate(PAINTED) == shown
+            expect(person.find("position")).to_contain_text(f"frame {shown}")
+    assert person.lab.python("print(editor.frame)") == "133"
+
+
+def test_labels_by_key_outlive_the_kernel(person):
+    given = f"{clips(0, 60, 120, 180)}, {KINDS}, by='scorer A'"
+    person.open(given, at=29)
+    person.mark("1", 5, 12)
+    person.mark("2", 20, 22)
+    person.press("u", "p")  # digging is taken back, and the other animal becomes the agent
+    person.go(25)
+    person.press("1")
+    person.go(27)  # still running when it is confirmed
+    expect(person.find("unconfirmed")).to_have_text("Unconfirmed edits")
+    assert person.stored() == ({}, ())
+    person.answer("Enter", "Saved 2 bouts")
+    first = {SNIFF: [(5, 13)], BACK: [(25, 28)]}
+    assert person.stored() == (first, ((0, 30),))
+
+    person.sees(89)
+    person.mark("2", 70, 75)
+    person.press("s")
+    person.sees(149)
+    expect(person.find("unconfirmed")).to_have_text("Unconfirmed edits in 1 other place")
+    person.answer("n", "Saved 0 bouts")
+    person.sees(209)
+    person.mark("2", 200, 205)  # never confirmed
+
+    person.lab.restart()
+    person.open(given, at=89)  # the first clip that is not scored
+    assert person.stored() == (first, ((0, 30), (120, 150)))
+    assert mf.label_history(person.root)["by"].tolist() == ["scorer A"] * 2
+
+
+def test_the_mouse_draws_drags_splits_and_deletes(person):
+    person.open(KINDS, at=0)
+    person.drag(0, 20, 60)
+    person.drag(0, 60, 80)  # its end
+    person.drag(0, 50, 60)  # the whole bout
+    person.drag(0, 50.5)
+    person.page.click("[data-do=x]")
+    person.drag(1, 100, 130)
+    person.drag(1, 200, 220)
+    person.drag(2, 100, 130)
+    person.drag(2, 110.5)
+    person.page.click("[data-do=delete]")
+    for frame, key in ((10.5, "i"), (149.5, "o"), (None, "enter")):
+        frame and person.drag(3, frame)
+        person.page.click(f"[data-do={key}]")
+    expect(person.note).to_contain_text("Saved 3 bouts")
+    assert person.stored() == ({SNIFF: [(30, 50), (51, 90)], DIG: [(100, 130)]}, ((10, 150),))
+    expect(person.find("unconfirmed")).to_be_visible()  # the bout outside the stretch
+
+    person.answer("u", "taken back")
+    assert person.stored() == ({}, ())
+    person.page.get_by_label("only this pair").check()
+    person.answer("Enter", "Saved 3 bouts")  # an undo loses no marks
+    assert mf.load_dataset(person.root)[0].scored_for(Behavior(2, 1, "sniff")) == ()
+
+
+def test_proposals_cost_one_key_and_no_slip_stores_a_label(person):
+    bouts = {"video_id": 1, "agent_id": "mouse1", "target_id": "mouse2", "action": "sniff"}
+    bouts |= {"start_frame": [0, 100, 230], "stop_frame": [10, 105, 240]}
+    person.open(f"pd.DataFrame({bouts}), {KINDS}", at=39)
+    expect(person.find("summary")).to_contain_text("Proposed")
+    person.press("]", "]")
+    # A second press, made just as the next clip appears.
+    person.find("where").evaluate("""where => new MutationObserver((_, watcher) => {
+        watcher.disconnect();
+        where.dispatchEvent(new KeyboardEvent("keydown", {key: "a", bubbles: true}));
+        setTimeout(() => where.dispatchEvent(new KeyboardEvent("keydown", {key: "a", bubbles: true})));
+    }).observe(where, {childList: true})""")
+    person.answer("a", re.compile("Saved 1 bout|ignored"))
+    person.sees(134)
+    assert person.stored() == ({SNIFF: [(0, 10)]}, ((0, 40),))
+
+    person.answer("Enter", "This drops 1 proposal")
+    person.answer("Enter", "Saved 0 bouts")
+    person.sees(239)
+    person.press("b")
+    person.sees(134)
+    person.press("b")
+    person.sees(39)
+    person.answer("n", "This removes 1 marked bout")
+    assert person.stored() == ({SNIFF: [(0, 10)]}, ((0, 40), (70, 135)))
+    person.answer("n", "Saved 0 bouts")
+    assert person.stored()[0] == {}
+
+
+def test_labels_made_elsewhere_are_shown_and_not_overwritten(person):
+    person.open(f"{clips(0)}, {KINDS}", at=29)
+    person.mark("2", 20, 22)
+    theirs = pd.DataFrame({"video_id": [1], "start_frame": 3, "stop_frame": 9})
+    bout = theirs.assign(agent_id="mouse1", target_id="mouse2", action="sniff")
+    mf.add_labels(person.root, bout, theirs, by="scorer B")
+    person.answer("Enter", "changed elsewhere")
+    person.answer("Enter", "Saved 2 bouts")
+    assert person.stored() == ({SNIFF: [(3, 9)], DIG: [(20, 23)]}, ((0, 30),))
+
+
+def test_names_that_hold_html_stay_text(person):
+    person.open(f"{clips(0, reason=HTML)}", at=29)
+    person.page.get_by_label("New action").fill(HTML)
+    person.page.get_by_label("Kind of action").select_option("undirected")
+    person.page.get_by_label("New action").press("Enter")
+    expect(person.find("actions")).to_contain_text(HTML)
+    person.mark("1", 3, 4)
+    for part in ("where", "summary", "totals", "rows"):
+        expect(person.find(part)).to_contain_text(HTML)
+    person.press("b", "a", "d", "d")  # in Jupyter these add and delete cells
+    person.answer("Enter", "Saved 1 bout")
+    assert person.page.locator(".mf-player img").count() == 0
+    assert person.stored()[0] == {f"mouse1,mouse2,{HTML}": [(3, 5)]}
+
+
+def score_round(person, truth, folder):
+    """Answer a round's clips with keys, as the simulator's bouts of sniffing say."""
+    table = pd.read_csv(folder / "clips.csv")
+    for place, clip in enumerate(table.itertuples(), 1):
+        expect(person.find("where")).to_contain_text(f"Clip {place} of {len(table)}")
+        person.sees(clip.stop_frame - 1)
+        pairs = person.page.get_by_label("Pair", exact=True).locator("option")
+        own = truth.query("video_id == @clip.video_id and stop_frame > @clip.start_frame")
+        for bout in own.query("start_frame < @clip.stop_frame").itertuples():
+            names = pairs.all_text_contents()
+            if (wanted := f"{bout.agent_id} → {bout.target_id}") in names:
+                turns = names.index(wanted) - pairs.first.evaluate(
+                    "x => x.parentNode.selectedIndex"
+                )
+                person.press(*"p" * (turns % len(names)))
+                last = min(bout.stop_frame, clip.stop_frame) - 1
+                person.mark("1", max(bout.start_frame, clip.start_frame), last)
+        if "Proposed" in person.find("summary").inner_text():
+            person.answer("Enter", "This drops")
+        person.answer("Enter", "Saved")
+    expect(person.note).to_contain_text("That was the last clip")
+
+
+@pytest.mark.slow
+def test_three_rounds_from_no_labels(lab, tmp_path):
+    simulated = mf.simulate_dataset(tmp_path / "known", test_videos_per_lab=0)
+    truth = simulated.bouts().query("action == 'sniff'")
+    rows = [
+        {"lab_id": v.lab_id, "video_id": v.video_id, "frames_per_second": v.fps} for v in simulated
+    ]
+    write_dataset(root := tmp_path / "new", map(Recording, rows, (v.tracks() for v in simulated)))
+    person, quick = (
+        Person(lab, root),
+        {"steps": 60, "model": {"width": 16, "depth": 2, "members": 1}},
+    )
+    person.open(f"actions={{'sniff': 'directed'}}, minutes=0.3, seconds=2, training={quick}", at=0)
+    person.press("]", "]")
+    for number in "123":
+        person.find("train").click()
+        expect(person.note).to_contain_text(f"Round {number} brings", timeout=180_000)
+        score_round(person, truth, root / "train_rounds" / number)
+    expect(person.page.locator("[data-do=a]")).to_be_visible()  # there is a model now
+
+    for video in mf.load_dataset(root):
+        said, true = (
+            video.by_behavior(bouts[bouts["video_id"] == video.video_id])
+            for bouts in (mf.load_dataset(root).bouts(), truth)
+        )
+        for behavior in video.looks_for:
+            known = common_spans(merge_spans(true.get(behavior, [])), video.scored_for(behavior))
+            assert said.get(behavior, []) == known
