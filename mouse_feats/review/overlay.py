@@ -174,7 +174,7 @@ class Scene:
     A bare video file has no `tracks`. `n_frames` and `clock` are the film's, where there is one.
     """
 
-    def __init__(self, video: Video | Path) -> None:
+    def __init__(self, video: Video | Path, widest: int = _WIDEST) -> None:
         self._video: Video | None = None
         film: VideoReader | None = None
         self.tracks: Tracks | None = None
@@ -200,7 +200,7 @@ class Scene:
             self.n_frames = len(film)
             self._corner, extent = np.zeros(2), np.array(film.size[::-1])
         shown = extent * np.array([aspect, 1])
-        shown *= np.clip(shown.max(), _NARROWEST, _WIDEST) / shown.max()
+        shown *= np.clip(shown.max(), _NARROWEST, widest) / shown.max()
         width, height = (max(2 * round(side / 2), 2) for side in shown.tolist())
         self.size, self._scale = (width, height), np.array([width, height]) / extent
         self.film = None if film is None else VideoReader(film.path, resize=(height, width))

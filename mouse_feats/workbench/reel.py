@@ -29,14 +29,17 @@ from ..data.video import Video
 from ..review.overlay import Scene
 
 # %% ../../nbs/12_workbench/00_reel.ipynb #01e0c7aa
+_WIDEST = 800  # pixels; the player seldom shows more
+
+
 def _scene(video: Video) -> Scene:
     try:
-        return Scene(video)
+        return Scene(video, _WIDEST)
     except DataError as error:
         if video.video_path is None:
             raise
         warnings.warn(f"Only skeletons are shown. {error}", DataWarning, stacklevel=2)
-        return Scene(replace(video, row={**video.row, "video_path": None}))
+        return Scene(replace(video, row={**video.row, "video_path": None}), _WIDEST)
 
 
 def encoded(picture: Image.Image, kind: str) -> bytes:

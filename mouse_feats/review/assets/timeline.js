@@ -93,7 +93,7 @@ export function timeline({onseek, onview, onopen, onedit, bare} = {}) {
     if (told.textContent !== text) told.textContent = text;
   }
   function place() {
-    rows.style.setProperty("--now", share(now));
+    rows.style.setProperty("--now", share(now).toFixed(3));  // rounded, as each change restyles every row
     rows.classList.toggle("mf-away", now < view[0] || now > view[1]);
     lanes.forEach((lane, k) => lane.parentNode.classList.toggle("mf-chosen", k === chosen));
     tell(chosen, boutAt(chosen, now));

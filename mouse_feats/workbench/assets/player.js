@@ -51,8 +51,8 @@ export function player(model, element, extend = () => ({})) {
   }
   function onshow(frame) {
     const playing = screen.playing();
-    position.textContent = `${clock(screen.seconds(frame))} · frame ${frame}`;
-    playButton.textContent = playing ? "Pause" : "Play";
+    position.firstChild.data = `${clock(screen.seconds(frame))} · frame ${frame}`;
+    playButton.firstChild.data = playing ? "Pause" : "Play";
     if (frame === screen.frame()) line.follow(screen.seconds(frame));
     extension.onshow?.(frame);
     if (frame === screen.frame() && (!playing || performance.now() - reported > 250)) {
@@ -129,7 +129,7 @@ export function player(model, element, extend = () => ({})) {
   const only = html("input", {type: "checkbox", onchange: () => redraw()});
   const onlyLabel = html("label", {}, only, " only this pair");
   const playButton = html("button", {class: "mf-play", onclick: toggle}, "Play");
-  const position = html("span", {class: "mf-position"});
+  const position = html("span", {class: "mf-position"}, "");
   const remark = html("i", {style: "margin-left: auto"});
   const note = html("p", {class: "mf-note", role: "status"});
   const waiting = html("p", {class: "mf-note mf-failed", hidden: ""},

@@ -7,9 +7,9 @@ const AGENT = "#ff9f1c", TARGET = "#56b4e9", OTHER = "#d0d0d0";
 // `ask(request)` is a promise of the kernel's answer. `onshow(frame)` follows each new picture.
 export function stage(ask, onshow) {
   const canvas = html("canvas", {role: "img", "aria-label": "The animals"});
-  const pen = canvas.getContext("2d"), held = new Map(), sides = {};
+  const pen = canvas.getContext("2d", {alpha: false}), held = new Map(), sides = {};
   let reel = null, asked = new Set(), flying = 0, wanted = 0, shown = null, pair = [];
-  let speed = 1, playing = null, backwards = false;
+  let speed = 1, playing = null, backwards = false, across = 640;
 
   const seconds = frame => reel.times ? reel.times[clamp(frame, 0, reel.frames)] : frame / reel.fps;
   function frameAt(time) {  // the last that begins by then
@@ -23,12 +23,13 @@ export function stage(ask, onshow) {
   const stride = () => playing ? Math.ceil(speed * reel.fps / 61) : 1;  // a screen shows 60 a second
   const after = frame => Math.min(frame + stride(), (playing?.until ?? reel.frames) - 1);
 
-  // One answer at a time would halve the rate, so a few requests are kept in flight.
+  // One answer at a time would halve the rate, so a few requests are kept in flight. A message
+  // costs Jupyter more than a frame does, so a batch is filled first, unless it is needed soon.
   function fetchAhead() {
-    const batch = reel.film ? 4 : 24, needed = [wanted];
+    const batch = reel.film ? playing ? 8 : 4 : 24, needed = [wanted];
     if (backwards) needed.unshift(...[6, 5, 4, 3, 2, 1].map(k => wanted - k).filter(k => k >= 0));
     else if (playing || shown === wanted)
-      while (needed.length < (playing ? 5 : 1) * batch) needed.push(after(needed.at(-1)));
+      while (needed.length < (playing ? 4 : 1) * batch) needed.push(after(needed.at(-1)));
     for (const [frame, {picture}] of held)
       if (frame !== shown && (frame < wanted - 8 || frame > needed.at(-1) + 8)) {
         picture?.close();
@@ -36,7 +37,8 @@ export function stage(ask, onshow) {
       }
     const missing = [...new Set(needed)].filter(frame => !held.has(frame) && !asked.has(frame));
     if (backwards && !missing.includes(wanted)) return;
-    while (missing.length && flying < (playing ? 3 : 1))
+    const due = () => missing.length >= batch || needed.indexOf(missing[0]) < batch;
+    while (missing.length && due() && flying < (playing ? 3 : 1))
       fetchFrames(missing.splice(0, backwards ? 7 : batch));
   }
   async function fetchFrames(frames) {
@@ -93,7 +95,7 @@ export function stage(ask, onshow) {
     taken.push(...[-.8, 0, .8].map(part => [place[0] + part * half[0], place[1]]));
   }
   function drawAnimals(xy) {
-    const parts = xy.length / 2 / reel.animals.length, zoom = canvas.width / (canvas.clientWidth || 640);
+    const parts = xy.length / 2 / reel.animals.length, zoom = canvas.width / across;
     const animals = reel.animals.map((animal, k) => {
       const points = Array.from({length: parts}, (_, part) => {
         const at = 2 * (k * parts + part);
@@ -161,7 +163,7 @@ export function stage(ask, onshow) {
     backwards &&= !playing;
     update();
   }
-  new globalThis.ResizeObserver(draw).observe(canvas);
+  new globalThis.ResizeObserver(() => { across = canvas.clientWidth || 640; draw(); }).observe(canvas);
   function load(given, frame) {
     if (given.key !== reel?.key) {
       held.forEach(({picture}) => picture?.close());
