@@ -177,14 +177,14 @@ def test_f1_is_weighted_and_apart(videos):
     assert "biased" in repr(scores)
 
 
-def test_kept_labels_are_neither_scored_nor_corrected(videos):
+def test_kept_labels_with_no_side_file_are_neither_scored_nor_corrected(videos):
     label(videos, draw(videos))
     kept = PREDICTED.assign(source=np.where(PREDICTED.index % 2, "label", "model"))
     with pytest.raises(DataError, match="keep-labels"):
         mf.score(videos, kept)
     table, said = totals(videos, predicted=kept)
     assert table is None
-    assert "without --keep-labels" in said
+    assert "no .run.json file" in said
 
 
 def test_the_report_has_the_totals_of_each_group(videos, tmp_path):

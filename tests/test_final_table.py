@@ -15,6 +15,7 @@ from mouse_feats.behavior.final_table import with_labels
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior, write_bouts
 from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.spans import merge_spans, runs
+from mouse_feats.review.corrected import correct_totals
 from mouse_feats.review.errors import confusion_table, disagreement_table, uncertain_table
 from mouse_feats.review.measures import animal_table, pair_table
 from mouse_feats.review.study import load_study
@@ -159,6 +160,17 @@ def test_a_report_of_the_final_table_joins_bouts_and_scores_nothing(final, tmp_p
     (ax,) = mf.plot_ethogram(videos[0], path).axes
     drawn = [len(one.get_paths()) for one in ax.collections if one.get_label() == "_predicted"]
     assert drawn == [len(plain)]
+
+
+def test_an_audit_corrects_the_final_table_as_it_does_plain_predictions(final, trained):
+    videos, plain, path = final
+    audit = mf.suggest_clips(videos, minutes=0.25, audit=True, **QUIET)
+    mf.add_labels(videos, table((CHASE, 100, 700), video=9), audit)
+    mf.predict(trained / "run", videos, path, threshold=0.05, keep_labels=True)
+    one, other = (correct_totals(load_study(videos, bouts)).tables for bouts in (plain, path))
+    assert one["corrected_totals"]["predicted_s"][0] != one["corrected_totals"]["corrected_s"][0]
+    for name in ("corrected_totals", "audit_scores"):
+        pd.testing.assert_frame_equal(one[name], other[name])
 
 
 def test_keeping_labels_from_the_shell(final, trained, cli):

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from .decoding import BoutRules, Cut, PerAction, decode
-from .final_table import with_labels
+from .final_table import kept_record, with_labels
 from .footprint import check_prediction
 from .probabilities import NAME_COLUMNS, Probabilities, as_frame, split_table
 from mouse_feats.behavior.probability_files import (
@@ -63,7 +63,7 @@ class _Bouts:
         sourced = [(bout, "model") for bout in bouts]
         if scored and (known := known_frames(scored)) and (labels := scored.bouts()) is not None:
             sourced = with_labels(bouts, scored.by_behavior(labels), known)
-            video = video.model_copy(update={"labelled": [(*b, own) for b, own in known.items()]})
+            video = video.model_copy(update=kept_record(bouts, known))
         for (behavior, start, stop, p), source in sourced:
             row = dict(
                 zip(BOUT_COLUMNS, (facts.video_id, *behavior.names, start, stop), strict=True)
@@ -179,7 +179,8 @@ def predict(
                 )
                 if probabilities is not None:
                     origin = _origin(
-                        search, [bouts.searched[-1].model_copy(update={"labelled": []})]
+                        search,
+                        [bouts.searched[-1].model_copy(update={"labelled": [], "replaced": None})],
                     )
                     write_probabilities(found.table(run.config.actions), origin, probabilities)
             table = bouts.table(_origin(search, []).importing)

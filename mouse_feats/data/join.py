@@ -212,6 +212,7 @@ def _renumbered(
         return [entry for entry in every if None not in entry[:2]]
 
     kept = {"behaviors": own.behaviors and moved(own.behaviors), "labelled": moved(own.labelled)}
+    kept["replaced"] = own.replaced and moved(own.replaced)
     return own.model_copy(update={"video_id": video.video_id, **kept}), rows
 
 # %% ../../nbs/04_data/13_join.ipynb #81202f12

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LONGEST_LOSS_SECONDS', 'landmarks', 'without_landmarks', 'presence', 'known_frames', 'picked_frames', 'by_model',
-           'kept_frames', 'people_only', 'sought', 'watched']
+           'kept_frames', 'as_predicted', 'people_only', 'sought', 'watched']
 
 # %% ../../nbs/04_data/14_presence.ipynb #5dc9c60d
 import itertools
@@ -12,12 +12,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from .bouts import Behavior
+from .bouts import BOUT_COLUMNS, Behavior
 from .clock import Clock
 from .join import Joined, from_source
-from .spans import Span, common_spans, merge_spans
+from .spans import Span, common_spans, merge_spans, without
 from .tracks import Tracks, without_unsure
 from .video import Video
 
@@ -110,6 +111,26 @@ def kept_frames(joined: Joined, video: Video) -> dict[Behavior, list[Span]]:
     if own is not None and own.behaviors is not None:
         return {video.canonical(Behavior(a, t, act)): spans for a, t, act, spans in own.labelled}
     return known_frames(video) if by_model(joined) and joined.keeps_labels else {}
+
+# %% ../../nbs/04_data/14_presence.ipynb #3704bc04
+def as_predicted(joined: Joined) -> Joined | None:
+    "`joined` with the model's bouts in place of any labels; `None` if those are not on record."
+    if not joined.keeps_labels:
+        return joined
+    noted = [one for one in joined.searched.values() if one.labelled]
+    if not noted or any(one.replaced is None for one in noted):
+        return None
+    rows = []
+    for video in joined.videos:
+        kept = kept_frames(joined, video)
+        found = video.by_behavior(joined.bouts[joined.bouts["video_id"] == video.video_id])
+        for b, spans in found.items():
+            rows += [(video.video_id, *b.names, *span) for span in without(spans, kept.get(b, []))]
+    for one in noted:
+        for agent, target, action, spans in one.replaced or ():
+            rows += [(one.video_id, *Behavior(agent, target, action).names, *s) for s in spans]
+    searched = {k: one.model_copy(update={"labelled": []}) for k, one in joined.searched.items()}
+    return replace(joined, bouts=pd.DataFrame(rows, columns=BOUT_COLUMNS), searched=searched)
 
 # %% ../../nbs/04_data/14_presence.ipynb #85f3aaf6
 def _asked(joined: Joined, video: Video) -> list[Behavior]:

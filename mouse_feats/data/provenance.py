@@ -43,6 +43,9 @@ class Searched(Config):
     labelled: list[tuple[int, int, str, list[tuple[int, int]]]] = Field(
         default=[], description="Behaviours, and the frames in which their bouts are people's"
     )
+    replaced: list[tuple[int, int, str, list[tuple[int, int]]]] | None = Field(
+        default=None, description="What the model found in those frames"
+    )
     n_bouts: int = Field(default=0, description="How many were found")
     trained_on: bool = False
     out_of_fold: bool = False

@@ -16,7 +16,8 @@ from matplotlib.figure import Figure
 
 from ..core.errors import listed
 from ..data.bouts import Behavior
-from ..data.spans import without
+from ..data.presence import as_predicted
+from ..data.spans import common_spans, without
 from .groups import place_of
 from .methods import counted
 from .page import Section, Table
@@ -29,15 +30,15 @@ from ..scoring.totals import FEWEST_POSITIVES, corrected_total, why_unusable
 _Entry = tuple[Trial, Case, Sequence[Part]]
 
 
-def _cases(study: Study) -> dict[str, list[tuple[Trial, Case]]]:
+def _cases(study: Study, predicted: pd.DataFrame) -> dict[str, list[tuple[Trial, Case]]]:
     undirected = {trial.video.video_id: trial.undirected for trial in study.trials}
     truth, cases = gather_spans(study.videos.bouts(), undirected), defaultdict(list)
+    said = gather_spans(predicted, undirected)
     for trial in study.trials:
-        for b in trial.found:
-            true = truth[trial.video.video_id].get(b, [])
-            cases[b.action].append(
-                (trial, Case(trial.video, b, [trial.window], true, trial.counted(b)))
-            )
+        for b in (b for b in trial.found if b not in trial.people_only):
+            true, found = (side[trial.video.video_id].get(b, []) for side in (truth, said))
+            found = common_spans(found, trial.observed(b))
+            cases[b.action].append((trial, Case(trial.video, b, [trial.window], true, found)))
     return cases
 
 
@@ -88,9 +89,9 @@ def _row(entries: Sequence[_Entry], clips: int) -> dict[str, Any]:
 
 # %% ../../nbs/08_review/15_corrected.ipynb #60afddb0
 _KEPT = (
-    "These bouts have people's labels in place of what the model found in the audited clips, so "
-    "its error cannot be measured. For corrected totals, report on what `predict` writes without "
-    "--keep-labels. Those totals count the labels too."
+    "These bouts have people's labels in place of what the model found in the audited clips, and "
+    "no .run.json file says what that was. For corrected totals, run `predict` again, and leave "
+    "that file beside the bouts."
 )
 _EDITED = "If the bouts were edited with the audit's clips in mind, the intervals are too narrow."
 
@@ -110,10 +111,10 @@ def correct_totals(study: Study, column: str | None = None) -> Corrected:
     "What an audit says of each action of `study`, in each group of `column` or else in all."
     if study.joined.are_labels or not (audits := read_audits(study.videos)):
         return Corrected({}, [])
-    if study.joined.keeps_labels:
+    if (joined := as_predicted(study.joined)) is None:
         return Corrected({}, [_KEPT])
     rows, notes = [], [_EDITED] * study.joined.edited
-    for action, pairs in sorted(_cases(study).items()):
+    for action, pairs in sorted((cases := _cases(study, joined.bouts)).items()):
         entries, clips = _entries(audits, pairs, notes)
         groups = [_group(trial, case.behavior, column) for trial, case, _ in entries]
         for name in sorted(filter(None, {*groups})):
@@ -123,7 +124,7 @@ def correct_totals(study: Study, column: str | None = None) -> Corrected:
         notes.append(f"No audit gives a corrected total of {listed(lacking)}.")
     tables = {"corrected_totals": pd.DataFrame(rows)} if rows else {}
     with warnings.catch_warnings(action="ignore"):  # its doubts are among the notes
-        if (scores := score_audit(study.joined, study.actions)) is not None:
+        if (scores := score_audit(joined, [*cases])) is not None:
             tables["audit_scores"] = scores.table
     return Corrected(tables, list(dict.fromkeys(notes)))
 
