@@ -25,7 +25,7 @@ from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning
 from ..core.files import PathLike
 from ..core.progress import Progress
-from ..data.additions import action_kinds, add_labels
+from ..data.additions import action_kinds, add_bouts
 from ..data.clip_lists import CLIP_COLUMNS
 from ..data.dataset import Dataset, load_dataset
 from ..data.simulate import simulate_recording
@@ -87,7 +87,7 @@ def label_by_rounds(
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 began, more = time.perf_counter(), whole * percent / 100 - done
                 clips = pick(videos, run, minutes=more, seed=100 * seed + k, **quiet)
-                add_labels(videos, truth, clips)
+                add_bouts(videos, truth, clips)
                 out = Path(scratch, f"run_{k}")
                 run = train(videos, out, init=run, seed=100 * seed + k, **quiet, **settings)
                 wait, f1 = time.perf_counter() - began, _f1(run, test, **quiet)

@@ -15,8 +15,7 @@ import pandas as pd
 
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
-from ..data import additions
-from ..data.additions import Names, action_kinds, in_all_splits
+from ..data.additions import Names, action_kinds, add_bouts, in_all_splits
 from ..data.bouts import BOUT_COLUMNS
 from ..data.cells import read_cells
 from ..data.clip_lists import clips_in, read_clip_list
@@ -129,7 +128,7 @@ def add_labels(
         with changing(videos, split) as stored:
             clips = read_clip_list(watched, stored)
             bouts = _read_bouts(bouts, stored, clips, solo=solo, undirected=undirected)
-    return additions.add_labels(
+    return add_bouts(
         videos,
         bouts,
         watched,

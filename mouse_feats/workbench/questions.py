@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from ..core.errors import DataError
-from ..data.additions import Kind, add_labels, every_pair
+from ..data.additions import Kind, add_bouts, every_pair
 from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.dataset import Dataset
 from ..data.history import earlier_states
@@ -71,7 +71,7 @@ class Question:
         columns = ["start_frame", "stop_frame", "agent_id", "target_id"]
         watched = pd.DataFrame(self.clips, columns=columns).assign(video_id=number, **cells)
         new = [b for b in self.behaviors if b not in self.video.looks_for]
-        add_labels(
+        add_bouts(
             videos,
             pd.DataFrame(rows, columns=BOUT_COLUMNS),
             watched,
