@@ -157,7 +157,6 @@ class Timeline:
     def __init__(self, labels: Sequence[VideoLabels], actions: Sequence[str]) -> None:
         self.actions = list(actions)
         self.in_clips = np.isin(self.actions, [*scored_in_clips(labels)])
-        self.in_clips = np.isin(self.actions, [*scored_in_clips(labels)])
         pairs, rates, starts, states = [], [], [], []
         for one in labels:
             by_pair: defaultdict[Span, dict[int, tuple[list[Span], list[Span]]]] = defaultdict(dict)
