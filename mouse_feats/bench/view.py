@@ -75,13 +75,13 @@ def _open(lab: Lab, arguments: str) -> float:
     return seconds
 
 
-def _openings(lab: Lab, repeats: int) -> dict[str, float]:
+def _openings(lab: Lab, repeats: int) -> dict[str, list[float]]:
     names = [f"{length} {kind}" for kind in ("tracks", "film") for length in ("short", "long")]
     _open(lab, "'simulated', video='short film'")
     rounds = [
         [_open(lab, f"'simulated', video={name!r}") for name in names] for _ in range(repeats)
     ]
-    return dict(zip(names, np.median(rounds, axis=0).tolist(), strict=True))
+    return dict(zip(names, np.transpose(rounds).tolist(), strict=True))
 
 # %% ../../nbs/12_bench/21_view.ipynb #23126fa6
 def _seeks(lab: Lab, count: int) -> dict[str, float]:
@@ -158,10 +158,11 @@ def format_view(result: Mapping[str, Any]) -> str:
         f"A seek: {seek['median_s']:.3f} s (median), {seek['slowest_s']:.3f} s (slowest).",
     ]
     for kind in ("tracks", "film"):
-        short, long = opening[f"short {kind}"], opening[f"long {kind}"]
+        short, long = (statistics.median(opening[f"{k} {kind}"]) for k in ("short", "long"))
         lines.append(
             f"Opening simulated {kind}: {short:.2f} s for 2 minutes, and {long:.2f} s for "
-            f"{result['minutes']}, or {long / short:.1f} times as long."
+            f"{result['minutes']}, or {long / short:.1f} times as long (medians). "
+            f"The slowest took {max(opening[f'long {kind}']):.2f} s."
         )
     memory = pd.DataFrame(result["memory"]).round().astype(int).to_string(index=False)
     return "\n".join([*lines, "Memory while the long film plays:", memory])

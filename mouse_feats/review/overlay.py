@@ -186,8 +186,8 @@ class Scene:
             with ThreadPoolExecutor(
                 1
             ) as beside:  # a long film is indexed while its tracks are read
-                reading = beside.submit(film_tracks, video)
-                self._video, self.clock, self.tracks = video, video.clock, reading.result()
+                timing = beside.submit(lambda: video.clock)
+                self._video, self.tracks, self.clock = video, film_tracks(video), timing.result()
             aspect = float(video.fact("pixel_aspect") or 1)
             self._facts = [short_text(video.fact("video_name") or f"video {video.video_id}", 24)]
             self._facts += ["simulated"] * is_simulated(video)
