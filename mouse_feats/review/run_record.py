@@ -164,8 +164,8 @@ def caveats(learnt: TrainingRecord) -> list[str]:
         a for a, own in learnt.tuning.pooled.items() if own.unproven and a not in failed
     ]:
         said.append(
-            f"The held-out clips are too few to show that the model has learnt "
-            f"{', '.join(unproven)}, so a default threshold was used."
+            f"The held-out clips do not show whether the model has learnt "
+            f"{', '.join(unproven)}, so check those bouts."
         )
     if learnt.suggested:
         said.append(
