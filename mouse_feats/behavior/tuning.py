@@ -107,13 +107,9 @@ def _fit_rule(counts: _Counts, hz: float, prior: Rule, leeway: Sequence[float]) 
     return rule
 
 # %% ../../nbs/09_behavior/07_tuning.ipynb #3bcb487a
-def _f1_and_chance(passed: _Counts, every: _Counts) -> list[float]:
-    return [2 * some[1] / (some.sum() + every[1]) for some in (passed, every)]
-
-
 def _failure(passed: _Counts, every: _Counts, hz: float) -> str:
     "Why it is no better than chance if, of `every` false and true sample, these `passed`."
-    f1, chance = _f1_and_chance(passed, every)
+    f1, chance = (2 * some[1] / (some.sum() + every[1]) for some in (passed, every))
     table = np.stack([passed, every - passed]) / (2 * hz) + 1e-9
     guessed = np.outer(table.sum(1), table.sum(0)) / table.sum()
     lucky = (table * np.log(table / guessed)).sum() < np.log(20)
@@ -159,10 +155,6 @@ def fit_tuning(
             tuning.pooled[action] = Rule(threshold=_UNPROVEN_THRESHOLD, unproven=True)
             for rules in tuning.labs.values():
                 rules.pop(action, None)
-        elif rule.unlearnt:
-            f1, chance = _f1_and_chance(
-                tally.passing(tuning, action), tally.passing(tuning, action, 0)
-            )
-            if f1 > chance + 0.01:
-                rule.unlearnt, rule.unproven = "", True
+        elif rule.unlearnt and seconds < 10 * _SECONDS_TO_TRUST:
+            rule.unlearnt, rule.unproven = "", True
     return tuning
