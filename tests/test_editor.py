@@ -82,6 +82,13 @@ def test_an_audit_sends_no_prediction_and_no_name(tmp_path, ask, sent, monkeypat
     assert [(one.probability, one.reason) for one in videos.video(2).audit] == [(0.1, "likely")]
 
 
+def test_opening_an_audit_warns_of_no_file(tmp_path, recwarn):
+    videos = write_dataset(tmp_path, [recording(1, video_path="mutant.mp4")])
+    recwarn.clear()
+    mf.annotate(videos, clips(1, probability=0.1), actions=SNIFF)
+    assert not [one for one in recwarn if "mutant" in str(one.message)]
+
+
 def test_a_lab_is_not_asked_about_the_actions_of_another(tmp_path, ask):
     write_dataset(tmp_path, [recording(1, "A", "sniff"), recording(2, "B", "chase")])
     editor = mf.annotate(tmp_path, clips(1, 2))

@@ -9,6 +9,7 @@ import pytest
 import mouse_feats as mf
 from mouse_feats.bench.lab import open_lab
 from mouse_feats.data.bouts import Behavior
+from mouse_feats.data.clip_lists import clips_in, read_clip_list
 from mouse_feats.data.spans import common_spans, merge_spans
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
@@ -18,6 +19,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 HTML = "<img src=x onerror=alert(1)>"
 SNIFF, BACK, DIG = "mouse1,mouse2,sniff", "mouse2,mouse1,sniff", "mouse1,self,dig"
 KINDS = "actions={'sniff': 'directed', 'dig': 'solo'}"
+SIMULATED = {"approach": "directed", "sniff": "directed", "rear": "solo", "selfgroom": "solo"}
 PAINTED = """canvas => [0, 1, 2, 3, 4, 5, 6, 7].reduce((number, bit) => number + 2 ** bit * (canvas
     .getContext("2d").getImageData(canvas.width * (bit + .5) / 8, 5, 1, 1).data[0] > 127), 0)"""
 
@@ -245,22 +247,22 @@ def test_names_that_hold_html_stay_text(person):
 
 
 def score_round(person, truth, folder):
-    """Answer a round's clips with keys, as the simulator's bouts of sniffing say."""
-    table = pd.read_csv(folder / "clips.csv")
-    for place, clip in enumerate(table.itertuples(), 1):
-        expect(person.find("where")).to_contain_text(f"Clip {place} of {len(table)}")
-        person.sees(clip.stop_frame - 1)
-        pairs = person.page.get_by_label("Pair", exact=True).locator("option")
-        own = truth.query("video_id == @clip.video_id and stop_frame > @clip.start_frame")
-        for bout in own.query("start_frame < @clip.stop_frame").itertuples():
-            names = pairs.all_text_contents()
-            if (wanted := f"{bout.agent_id} → {bout.target_id}") in names:
-                turns = names.index(wanted) - pairs.first.evaluate(
-                    "x => x.parentNode.selectedIndex"
+    """Answer a round's clips with keys, as the simulator's bouts say."""
+    table = read_clip_list(folder / "clips.csv", mf.load_dataset(person.root))
+    chooser = person.page.get_by_label("Pair", exact=True)
+    for place, (video_id, clip) in enumerate(zip(table["video_id"], clips_in(table), strict=True)):
+        expect(person.find("where")).to_contain_text(f"Clip {place + 1} of {len(table)}")
+        person.sees(clip.stop - 1)
+        pairs = chooser.locator("option").all_text_contents()
+        for behavior, spans in truth[video_id].items():
+            agent, target, action = behavior.names
+            for start, stop in common_spans(spans, [clip[:2]]) * clip.covers(behavior, False):
+                wanted = agent if target == "self" else f"{agent} → {target}"
+                index = [name.startswith(wanted) for name in pairs].index(True)
+                person.press(
+                    *"p" * ((index - chooser.evaluate("x => x.selectedIndex")) % len(pairs))
                 )
-                person.press(*"p" * (turns % len(names)))
-                last = min(bout.stop_frame, clip.stop_frame) - 1
-                person.mark("1", max(bout.start_frame, clip.start_frame), last)
+                person.mark(str([*SIMULATED].index(action) + 1), start, stop - 1)
         if "Proposed" in person.find("summary").inner_text():
             person.answer("Enter", "This drops")
         person.answer("Enter", "Saved")
@@ -270,28 +272,32 @@ def score_round(person, truth, folder):
 @pytest.mark.slow
 def test_three_rounds_from_no_labels(lab, tmp_path):
     simulated = mf.simulate_dataset(tmp_path / "known", test_videos_per_lab=0)
-    truth = simulated.bouts().query("action == 'sniff'")
+    truth = {
+        v.video_id: {
+            b: merge_spans(own)
+            for b, own in v.by_behavior(v.bouts()).items()
+            if b.action in SIMULATED
+        }
+        for v in simulated
+    }
     rows = [
         {"lab_id": v.lab_id, "video_id": v.video_id, "frames_per_second": v.fps} for v in simulated
     ]
     write_dataset(root := tmp_path / "new", map(Recording, rows, (v.tracks() for v in simulated)))
     person, quick = (
         Person(lab, root),
-        {"steps": 60, "model": {"width": 16, "depth": 2, "members": 1}},
+        {"steps": 100, "model": {"width": 16, "depth": 2, "members": 1}},
     )
-    person.open(f"actions={{'sniff': 'directed'}}, minutes=0.3, seconds=2, training={quick}", at=0)
+    person.open(f"actions={SIMULATED}, minutes=0.5, seconds=2, training={quick}", at=0)
     person.press("]", "]")
     for number in "123":
         person.find("train").click()
         expect(person.note).to_contain_text(f"Round {number} brings", timeout=180_000)
         score_round(person, truth, root / "train_rounds" / number)
-    expect(person.page.locator("[data-do=a]")).to_be_visible()  # there is a model now
+    assert person.lab.python("print(editor.run is not None)") == "True"
 
     for video in mf.load_dataset(root):
-        said, true = (
-            video.by_behavior(bouts[bouts["video_id"] == video.video_id])
-            for bouts in (mf.load_dataset(root).bouts(), truth)
-        )
+        said = {} if (bouts := video.bouts()) is None else video.by_behavior(bouts)
         for behavior in video.looks_for:
-            known = common_spans(merge_spans(true.get(behavior, [])), video.scored_for(behavior))
-            assert said.get(behavior, []) == known
+            true = truth[video.video_id].get(behavior, [])
+            assert said.get(behavior, []) == common_spans(true, video.scored_for(behavior))

@@ -7,6 +7,7 @@ __all__ = ['Task', 'tasks_in', 'Editor']
 
 # %% ../../nbs/12_workbench/05_editor.ipynb #e8069f6f
 import getpass
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -247,6 +248,14 @@ class _Training(_Saving):
         }
 
 # %% ../../nbs/12_workbench/05_editor.ipynb #e6e5f207
+def _first_pair(scene: Message, clip: Clip) -> Any:
+    for kind, row in itertools.product(("proposal", "label"), scene["rows"]):
+        if common_spans(row["layers"][kind], [clip[:2]]):
+            own = [pair[:2] for pair in scene["pairs"] if pair[0] == row["agent"]]
+            return min(own, key=lambda pair: pair[1] != row["target"])
+    return clip[2:]
+
+# %% ../../nbs/12_workbench/05_editor.ipynb #268d1ae2
 class Editor(_Training):
     "Labels `videos` for the actions in `kinds`, of which those `named` are asked in every lab."
 
@@ -295,5 +304,5 @@ class Editor(_Training):
             why = "audit" if self._blind else task.cells["reason"]
             title = f"Clip {task.place + 1} of {len(self._tasks)}" + f": {why}" * bool(why)
             scene["clip"] = {"frames": task.clip[:2], "title": title, "done": self._done(task)}
-            scene["pair"] = task.clip[2:]
+            scene["pair"] = _first_pair(scene, task.clip)
         return scene | ({"videos": [(scene["video"], "Hidden in an audit")]} if self._blind else {})

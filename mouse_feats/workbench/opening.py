@@ -7,12 +7,13 @@ __all__ = ['view', 'annotate']
 
 # %% ../../nbs/12_workbench/06_opening.ipynb #9aac9e40
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 import pandas as pd
 
-from ..core.errors import DataError, import_extra, listed
+from ..core.errors import DataError, DataWarning, import_extra, listed
 from ..core.files import PathLike
 from ..data.additions import Kind, Names, action_kinds, action_names
 from ..data.clip_lists import read_clip_list
@@ -143,7 +144,10 @@ def annotate(
         "picking": {"minutes": minutes, "seconds": seconds},
     }
     kinds = _kinds(opened, model, actions)
-    editor = Editor(opened, joined, model, kinds, kinds if actions else (), by, settings, video)
-    if table is not None:
-        editor.go_through(table, begin=video is None, review=clips is not None)
+    with warnings.catch_warnings():
+        if table is not None and table["probability"].notna().any():
+            warnings.simplefilter("ignore", DataWarning)  # a file's name would unblind an audit
+        editor = Editor(opened, joined, model, kinds, kinds if actions else (), by, settings, video)
+        if table is not None:
+            editor.go_through(table, begin=video is None, review=clips is not None)
     return editor

@@ -16,7 +16,7 @@ export function editor({ask, screen, say, redraw, ofPair, shownRows, only, scene
   const edited = () => opened.size > 0 || marks.edited();
   const shownKeys = () => shownRows().map(row => row.key);
   const rowOf = action => shownRows().find(row => row.name === action && ofPair(row));
-  const refocus = () => panel.closest(".mf-player").focus({preventScroll: true});
+  const root = () => panel.closest(".mf-player"), refocus = () => root().focus({preventScroll: true});
   const nearest = time => {
     const frame = screen.frameAt(time);
     return frame + Number(time - screen.seconds(frame) > screen.seconds(frame + 1) - time);
@@ -203,8 +203,10 @@ export function editor({ask, screen, say, redraw, ofPair, shownRows, only, scene
   function enter(given) {
     stopAll(lastShown);
     if (marks?.edited()) drafts.set(key, marks);
-    if (list !== given.list)  // the clips of an earlier list cannot be gone back to
+    if (list !== given.list) {  // the clips of an earlier list cannot be gone back to
       for (const [at, left] of drafts) if (left.bounds[1] < Infinity) drafts.delete(at);
+      if (root().matches(":focus-within")) root().scrollIntoView();
+    }
     [key, list, stretch] = [given.key, given.list, given.clip?.frames ?? null];
     marks = drafts.get(key) ?? draft(stretch ?? [0, Infinity]);
     drafts.delete(key);
@@ -233,6 +235,10 @@ export function editor({ask, screen, say, redraw, ofPair, shownRows, only, scene
     bottom: [html("div", {class: "mf-bar mf-round"}, trainButton, progress, html("div", {class: "mf-scroll"}, totals))],
     commands: () => [...listed, ...actions],
     onscene,
+    onpair() {
+      status();
+      for (const row of shownRows().filter(ofPair).reverse()) line().choose(row.key);  // into view
+    },
     onnews({round}) {
       if (!round) return;
       [trainButton.textContent, trainButton.disabled, progress.textContent] = round;

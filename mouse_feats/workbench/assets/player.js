@@ -123,7 +123,11 @@ export function player(model, element, extend = () => ({})) {
   const videos = select("Video", async () => {
     if ((await ask({do: "open", video: videos.value})).failed) videos.value = scene.video;
   });
-  const pairs = select("Pair", () => { pair = scene.pairs[pairs.selectedIndex]?.slice(0, 2); redraw(); });
+  const pairs = select("Pair", () => {
+    pair = scene.pairs[pairs.selectedIndex]?.slice(0, 2);
+    redraw();
+    extension.onpair?.();
+  });
   const speeds = select("Speed", () => screen.pace(SPEEDS[speeds.selectedIndex]),
     ...SPEEDS.map(speed => html("option", speed === 1 ? {selected: ""} : {}, `${speed}×`)));
   const only = html("input", {type: "checkbox", onchange: () => redraw()});
