@@ -151,3 +151,11 @@ def test_the_demo_does_not_replace_labels_that_were_added(tmp_path, ask, cli):
     videos = write_dataset(tmp_path / "demo" / "data", [recording(1)])
     ask(mf.annotate(videos, clips(1), actions=SNIFF), "confirm")
     cli("demo", error="Labels have been added")
+
+
+def test_bouts_given_as_clips_are_padded_and_count_as_picked(tmp_path, ask):
+    videos = write_dataset(tmp_path, [recording(1)])
+    bouts = [(1, "mouse2", "mouse1", "sniff", *span) for span in ((10, 20), (280, 290))]
+    editor = mf.annotate(videos, pd.DataFrame(bouts, columns=BOUT_COLUMNS), actions=SNIFF)
+    assert ask(editor, "confirm")["scene"]["clip"]["frames"] == (250, 300)
+    assert [*videos[0].suggested[Behavior(2, 1, "sniff")]] == [(0, 50)]

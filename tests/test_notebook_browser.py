@@ -73,6 +73,7 @@ class Person:
             self.press(key)
 
     def answer(self, key, note):
+        expect(self.find("panel")).not_to_have_attribute("aria-busy", "true")
         expect(self.page.locator("[data-do=enter]")).to_have_attribute("aria-disabled", "false")
         self.press(key)
         expect(self.note).to_contain_text(note)
@@ -200,10 +201,10 @@ def test_proposals_cost_one_key_and_no_slip_stores_a_label(person):
     # A second press, made just as the next clip appears.
     person.find("where").evaluate("""where => new MutationObserver((_, watcher) => {
         watcher.disconnect();
-        where.dispatchEvent(new KeyboardEvent("keydown", {key: "a", bubbles: true}));
-        setTimeout(() => where.dispatchEvent(new KeyboardEvent("keydown", {key: "a", bubbles: true})));
+        const press = new KeyboardEvent("keydown", {key: "a", bubbles: true});
+        setTimeout(() => where.dispatchEvent(press));
     }).observe(where, {childList: true})""")
-    person.answer("a", re.compile("Saved 1 bout|ignored"))
+    person.answer("a", "that key was ignored")
     person.sees(134)
     assert person.stored() == ({SNIFF: [(0, 10)]}, ((0, 40),))
 

@@ -293,7 +293,8 @@ class Editor(_Training):
 
     def _scene(self) -> Message:
         self._actions |= dict.fromkeys(self.kinds)
-        scene = super()._scene() | {"key": self._key, "clip": None, "blind": self._blind}
+        scene: Message = {"key": self._key, "clip": None, "blind": self._blind}
+        scene = super()._scene() | scene
         for layers in (row["layers"] for row in scene["rows"]):
             layers["proposal"] = common_spans(merge_spans(layers.pop("bout")), layers["unscored"])
         scene["list"] = self._lists if self._tasks else None

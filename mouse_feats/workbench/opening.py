@@ -100,7 +100,7 @@ def _clips(videos: Dataset, clips: pd.DataFrame | PathLike) -> tuple[pd.DataFram
     spare, ends = [round(one.fps) for one in own], [one.n_frames for one in own]
     return table.assign(
         start_frame=(table["start_frame"] - spare).clip(lower=0),
-        stop_frame=(table["stop_frame"] + spare).clip(upper=ends),
+        stop_frame=(table["stop_frame"] + spare).clip(upper=pd.Series(ends)),
         reason=[why or name for why, name in zip(table["reason"], table["action"], strict=True)],
     ), joined
 

@@ -35,7 +35,7 @@ class Question:
     def of(
         cls, video: Video, tracks: Tracks | None, kinds: Mapping[str, Kind], clips: Sequence[Clip]
     ) -> "Question":
-        "About the actions in `kinds`, for the pairs that `clips` name. `tracks` are read if needed."
+        "About the actions in `kinds`, for the pairs that `clips` name. `tracks` save a reading."
         new = [name for name in kinds if all(b.action != name for b in video.labeled)]
         undirected = video.undirected | {name for name in new if kinds[name] == "undirected"}
         video = replace(video, undirected=undirected)

@@ -33,7 +33,8 @@ export function editor({ask, screen, say, redraw, ofPair, shownRows, only, scene
       const title = html("b", {}, proposed ? "Proposed: " : "Marked: ");
       return proposed && !parts.length ? [] : html("div", {}, title, parts.join(", ") || "nothing");
     });
-    summary.replaceChildren(...told, ...stretch ? [] : ["Mark what you watch with I and O, and confirm it."]);
+    summary.replaceChildren(...told, ...stretch ? [] : ["Mark what you watch with I and O, and confirm it.",
+      scene().blind ? "" : " The button under the timeline brings clips."]);
   }
   function status() {
     const here = opened.size || shownRows().some(marks.differs), left = edited() || drafts.size;
@@ -85,10 +86,10 @@ export function editor({ask, screen, say, redraw, ofPair, shownRows, only, scene
   const isHeld = () => buttons[0].ariaDisabled === "true";
   const release = () => { holding ??= setTimeout(hold, DOUBLE_PRESS, false); };
   async function request(message) {
-    busy = true;
+    panel.ariaBusy = busy = true;
     screen.pause();
     const answer = await ask(message);
-    busy = false;
+    panel.ariaBusy = busy = false;
     return answer;
   }
   function warning(which, own, proposals) {
