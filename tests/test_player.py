@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import mouse_feats as mf
+from mouse_feats.bench.view import _recordings
 from mouse_feats.core.errors import DataError, DataWarning
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.video.encode import write_video
@@ -41,6 +42,21 @@ def test_the_picture_is_that_of_the_frame_named(videos):
         _, (_, *jpegs) = ask(player, do="frames", frames=frames)
         stripes = [Image.open(io.BytesIO(jpeg)).convert("L").resize((8, 1)) for jpeg in jpegs]
         assert np.packbits(np.array(stripes) > 127).tolist() == frames
+
+
+def test_a_long_video_opens_with_frame_0_and_then_reads_the_rest(tmp_path):
+    *_, long = _recordings(tmp_path, 12)
+    long.tracks.xy[20_000:20_005, 1] = np.nan
+    player = mf.view(write_dataset(tmp_path / "data", [long]))
+    assert ask(player, do="scene")[0]["scene"]["reel"]["glimpse"]
+    early = ask(player, do="frames", frames=[0])[1]
+    answer, buffers = ask(player, do="frames", frames=[1, 2], glimpsed=True)
+    assert buffers is None
+    assert (20_000, 20_005) in dict(answer["scene"]["gaps"])["mouse2"]
+    late = ask(player, do="frames", frames=[0])[1]
+    assert early[0] == late[0]
+    pictures = [np.array(Image.open(io.BytesIO(own[1])), float) for own in (early, late)]
+    assert np.abs(pictures[0] - pictures[1]).mean() < 1
 
 
 def test_a_frame_may_come_from_a_table_and_must_be_whole(videos):

@@ -65,12 +65,14 @@ _WATCH = """canvas => {
 }"""
 
 
-def _open(lab: Lab, arguments: str) -> float:
+def _open(lab: Lab, arguments: str) -> list[float]:
     lab.python(_RESET)
     began = time.perf_counter()
     lab.show(f"w = mf.view({arguments}); display(w)")
-    lab.page.wait_for_function("document.querySelector('canvas[data-frame]') !== null")
-    seconds = time.perf_counter() - began
+    seconds = []
+    for canvas in ("canvas[data-frame]", "canvas[data-frame]:not([data-glimpse])"):
+        lab.page.wait_for_function(f"document.querySelector('{canvas}') !== null")
+        seconds.append(time.perf_counter() - began)
     lab.page.locator("canvas[data-frame]").evaluate(_WATCH)
     return seconds
 
@@ -81,7 +83,7 @@ def _openings(lab: Lab, repeats: int) -> dict[str, list[float]]:
     rounds = [
         [_open(lab, f"'simulated', video={name!r}") for name in names] for _ in range(repeats)
     ]
-    return dict(zip(names, np.transpose(rounds).tolist(), strict=True))
+    return dict(zip(names, np.median(rounds, axis=0).tolist(), strict=True))
 
 # %% ../../nbs/12_bench/21_view.ipynb #23126fa6
 def _seeks(lab: Lab, count: int) -> dict[str, float]:
@@ -158,11 +160,11 @@ def format_view(result: Mapping[str, Any]) -> str:
         f"A seek: {seek['median_s']:.3f} s (median), {seek['slowest_s']:.3f} s (slowest).",
     ]
     for kind in ("tracks", "film"):
-        short, long = (statistics.median(opening[f"{k} {kind}"]) for k in ("short", "long"))
+        (short, _), (long, ready) = opening[f"short {kind}"], opening[f"long {kind}"]
         lines.append(
             f"Opening simulated {kind}: {short:.2f} s for 2 minutes, and {long:.2f} s for "
-            f"{result['minutes']}, or {long / short:.1f} times as long (medians). "
-            f"The slowest took {max(opening[f'long {kind}']):.2f} s."
+            f"{result['minutes']}, or {long / short:.1f} times as long; "
+            f"ready to play in {ready:.2f} s."
         )
     memory = pd.DataFrame(result["memory"]).round().astype(int).to_string(index=False)
     return "\n".join([*lines, "Memory while the long film plays:", memory])

@@ -135,9 +135,13 @@ class Points:
 
 # %% ../../nbs/04_data/03_tracks.ipynb #675934ab
 def read_parquet(
-    path: Path, required: Sequence[str], optional: Sequence[str] = (), coded: Sequence[str] = ()
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    coded: Sequence[str] = (),
+    rows: int = 0,
 ) -> pa.Table:
-    "The named columns of a Parquet file; those in `coded` may come as dictionaries."
+    "The named columns of a Parquet file; `coded` ones may be dictionaries. 0 `rows` is all."
     if not path.is_file():
         raise DataError(f"{path} is missing. Restore it, or remove its video from the table.")
     try:
@@ -149,6 +153,8 @@ def read_parquet(
             require_columns(found, required, path)
             file = pq.ParquetFile(source, metadata=file.metadata, read_dictionary=list(coded))
             names = [name for name in (*required, *optional) if name in found]
+            if rows:
+                return pa.table(next(file.iter_batches(rows, columns=names, use_threads=False)))
             return file.read(names, use_threads=False).replace_schema_metadata()
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} is not a whole Parquet file ({error}). Write it again.") from error
@@ -219,10 +225,10 @@ def _refuse_conflicts(points: Points, path: Path) -> None:
         )
 
 # %% ../../nbs/04_data/03_tracks.ipynb #1e104ab0
-def read_points(path: Path, n_frames: int | None = None) -> Points:
-    "Read and check a tracking file. Without `n_frames`, it ends at its last tracked frame."
+def read_points(path: Path, n_frames: int | None = None, rows: int = 0) -> Points:
+    "Read and check a tracking file, or its first `rows`. By default it ends at its last point."
     columns = ["video_frame", "mouse_id", "bodypart", "x", "y"]
-    table = read_parquet(path, columns, ["confidence"], coded=["bodypart"])
+    table = read_parquet(path, columns, ["confidence"], coded=["bodypart"], rows=rows)
     if not table.num_rows:
         raise DataError(f"{path} holds no points. Track the video again, or remove it.")
     frame = _numbers(table, "video_frame", pa.int64(), path)

@@ -28,7 +28,7 @@ from ..data.spans import without
 from ..data.video import Video
 from ..formats.facts import trial_frames
 from ..review.page import assets
-from .reel import Reel, encoded
+from .reel import Glimpse, Reel, encoded, glimpse
 from .rows import Row, Said, pairs_of, pooled, said_of, still, timeline_rows
 
 if TYPE_CHECKING:
@@ -73,22 +73,20 @@ class _Answering(anywidget.AnyWidget):
             self._answering, pictures = False, answer.pop("buffers", None)
             self.send(answer | {"id": number}, pictures)
 
-    def _do_frames(self, frames: list[int]) -> Message:
-        return {"buffers": self._reel.frames(frames)}
-
 # %% ../../nbs/12_workbench/02_player.ipynb #c3285afd
 class _Placed(_Answering):
     frame: Any = traitlets.TraitType(0, help="The frame that is shown")
     video: Any = traitlets.TraitType(None, help="The video that is shown; set it by id or by name")
     videos: Dataset
     _turn, _reported = 0, -1
+    _glimpses = False  # whether a long video may open with a glimpse
 
     @traitlets.validate("video")
     def _load(self, proposal: Mapping[str, Any]) -> Video:
         given = proposal["value"]
         video = self.videos.video(given.video_id if isinstance(given, Video) else given)
         if self.video is None or video.video_id != self.video.video_id:
-            self._reel = Reel(video)
+            self._reel = (self._glimpses and glimpse(video)) or Reel(video)
         return video
 
     @traitlets.observe("video")
@@ -147,6 +145,7 @@ class Player(_Placed):
         self._said: dict[tuple[int, int], Said] = {}
         #: What must last as long as the player, such as the folder of pose files that were read.
         self.resources = contextlib.ExitStack()
+        self._glimpses = type(self) is Player and run is None  # editing needs all the tracks
         super().__init__()
         self.video = videos[0] if video is None else video
         self.observe(lambda _: self._answering or self.send(_answered(self._do_open)), "video")
@@ -162,6 +161,7 @@ class Player(_Placed):
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        self._read_for([self.frame])
         scene = self._scene()
         frame = self._reel.picture(self.frame, scene["pairs"][0][:2])
         caption = f"Frame {self.frame}. {self._reel.remark}"
@@ -205,6 +205,16 @@ class Player(_Placed):
         if video is not None:
             self.video = int(video)
         return self._do_scene()
+
+    def _read_for(self, frames: list[int]) -> None:
+        if isinstance(self._reel, Glimpse) and frames != [0]:
+            self._reel = Reel(self.video)
+
+    def _do_frames(self, frames: list[int], glimpsed: bool = False) -> Message:
+        self._read_for(frames)
+        if glimpsed and not isinstance(self._reel, Glimpse):
+            return self._do_scene()  # the browser will ask again, once it has the whole reel
+        return {"buffers": self._reel.frames(frames)}
 
     def _do_curves(self, start: int, stop: int) -> Message:
         curves = self._says().curves.items()

@@ -30,7 +30,7 @@ function connect(model, onnews, onslow) {
 
 export function player(model, element, extend = () => ({})) {
   let scene = null, pair = null, reported = 0, plotting = false, plotted = null, turnNow = 0;
-  const [ask, disconnect] = connect(model, onnews, slow => { waiting.hidden = !slow; });
+  const [ask, disconnect] = connect(model, onnews, slow => { waiting.hidden = !slow || scene?.reel.glimpse; });
   const screen = stage(ask, onshow);
   const say = (text = "", failed = false) => {
     note.textContent = text;
@@ -91,7 +91,7 @@ export function player(model, element, extend = () => ({})) {
     if (moved) line.plot(null);
     videos.replaceChildren(...scene.videos.map(([id, name]) => html("option", {value: id}, name)));
     videos.value = scene.video;
-    remark.textContent = scene.remark;
+    remark.textContent = scene.reel.glimpse ? "Reading the rest…" : scene.remark;
     pairs.replaceChildren(...scene.pairs.map(([, , name]) => html("option", {}, name)));
     const kept = scene.pairs.findIndex(one => String(one.slice(0, 2)) === String(moved && scene.pair || pair));
     pairs.selectedIndex = Math.max(kept, 0);

@@ -45,7 +45,8 @@ export function stage(ask, onshow) {
     const [own, pending] = [reel, asked];
     flying++;
     frames.forEach(frame => pending.add(frame));
-    const {failed, buffers: [points, ...jpegs]} = await ask({do: "frames", reel: own.key, frames});
+    const {failed, buffers: [points, ...jpegs]} =
+      await ask({do: "frames", reel: own.key, frames, glimpsed: own.glimpse});
     const pictures = await Promise.all(jpegs.map(jpeg => createImageBitmap(new Blob([jpeg]))));
     flying--;
     frames.forEach(frame => pending.delete(frame));
@@ -165,11 +166,13 @@ export function stage(ask, onshow) {
   }
   new globalThis.ResizeObserver(() => { across = canvas.clientWidth || 640; draw(); }).observe(canvas);
   function load(given, frame) {
-    if (given.key !== reel?.key) {
+    if (given.key !== reel?.key || given.glimpse !== reel.glimpse) {
+      const same = given.key === reel?.key;  // the whole reel, in place of a glimpse of frame 0
       held.forEach(({picture}) => picture?.close());
       held.clear();
-      [reel, asked, shown, playing] = [given, new Set(), null, null];
-      [canvas.width, canvas.height] = reel.size;
+      [reel, asked, shown, playing] = [given, new Set(), null, same ? playing : null];
+      if (String(reel.size) !== `${canvas.width},${canvas.height}`) [canvas.width, canvas.height] = reel.size;
+      canvas.toggleAttribute("data-glimpse", Boolean(reel.glimpse));
       delete canvas.dataset.frame;
     }
     reel.animals = given.animals;
