@@ -53,6 +53,11 @@ if TYPE_CHECKING:
     from mouse_feats.lookup import FeaturesConfig as FeaturesConfig
     from mouse_feats.lookup import FeaturesLookup as FeaturesLookup
     from mouse_feats.lookup import FeaturesLookupGPU as FeaturesLookupGPU
+    from mouse_feats.measures.config import MeasureConfig as MeasureConfig
+    from mouse_feats.measures.measure import measure as measure
+    from mouse_feats.measures.zones import Zone as Zone
+    from mouse_feats.measures.zones import read_zones as read_zones
+    from mouse_feats.measures.zones import write_zones as write_zones
     from mouse_feats.review.checking import check_dataset as check_dataset
     from mouse_feats.review.clips import cut_clips as cut_clips
     from mouse_feats.review.ethogram import plot_ethogram as plot_ethogram
@@ -141,6 +146,9 @@ _TASKS = {
         "scoring.kaggle": "mabe_score",
     },
     "Measure and report": {
+        "measures.measure": "measure",
+        "measures.config": "MeasureConfig",
+        "measures.zones": "Zone read_zones write_zones",
         "review.report": "report",
         "review.study": "load_study",
         "review.measures": "animal_table pair_table",

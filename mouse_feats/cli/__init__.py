@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Sequence
 
 import mouse_feats
-from . import behavior, bench, data, labels, review, scoring, seek, similar
+from . import behavior, bench, data, labels, measures, review, scoring, seek, similar
 from ..core.errors import DataError, DataWarning
 from ..core.memory import is_out_of_memory
 
@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=mouse_feats.__version__)
     parser.set_defaults(handler=None, parser=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
-    for group in (behavior, data, labels, scoring, review, similar, seek, bench):
+    for group in (behavior, data, labels, measures, scoring, review, similar, seek, bench):
         group.add_commands(commands)
     return parser
 

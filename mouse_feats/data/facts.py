@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Animal', 'fact_text', 'short_text', 'animal_name', 'is_simulated', 'column_names', 'column_values', 'role_names',
-           'animals_in', 'linked', 'animal_groups']
+           'animals_in', 'linked', 'animal_groups', 'animal_facts']
 
 # %% ../../nbs/04_data/10_facts.ipynb #4c5a3684
 import re
@@ -136,3 +136,24 @@ def animal_groups(videos: Sequence[Video]) -> dict[int, int]:
     "For each video's id, a number that it shares with the videos that its animals link it to."
     ids = [video.video_id for video in videos]
     return dict(zip(ids, linked(ids, animals_in(videos)), strict=True))
+
+# %% ../../nbs/04_data/10_facts.ipynb #a9b0e494
+_OF_THE_FILES = re.compile(
+    r"(lab|video)_id|video_(name|path|duration_sec|(width|height)_pix)|frames_per_second|cnt_frames"
+    r"|pix_per_cm_approx|pixel_aspect|trial_(start|stop)_s|frames_outside_trial|body_parts_tracked"
+    r"|behaviors_labeled|undirected_actions|scored_frames|(scored|suggested)_behaviors|audit_clips"
+    r"|track_order|import_settings|half_replaced|object_slots|mouse[0-9]+_name"
+)
+
+
+def animal_facts(video: Video, mouse: int) -> dict[str, str]:
+    "The filled facts of `video`, and of this animal: `mouse1_sex` as `sex`, its id as `animal_id`."
+    shared, own = {}, {}
+    for column, cell in video.row.items():
+        if (text := fact_text(cell)) is None or _OF_THE_FILES.fullmatch(column):
+            continue
+        if not (slot := _PER_MOUSE.fullmatch(column)):
+            shared[column] = text
+        elif int(slot[1]) == mouse:
+            own["animal_id" if slot[2] == "id" else slot[2]] = text
+    return shared | own

@@ -212,6 +212,7 @@ def _renumbered(
         return [entry for entry in every if None not in entry[:2]]
 
     kept = {"behaviors": own.behaviors and moved(own.behaviors), "labelled": moved(own.labelled)}
+    kept["unknown"] = moved(own.unknown)
     kept["replaced"] = own.replaced and moved(own.replaced)
     return own.model_copy(update={"video_id": video.video_id, **kept}), rows
 
@@ -299,7 +300,8 @@ def _join_videos(
 
 # %% ../../nbs/04_data/13_join.ipynb #6c93af74
 def _are_labels(table: pd.DataFrame, videos: Dataset) -> bool:
-    if table.empty or {"confidence", "trained_on"} & {*table} or from_source(table, "model").any():
+    found = from_source(table, "model") | from_source(table, "rule")
+    if table.empty or {"confidence", "trained_on"} & {*table} or found.any():
         return False
     labels = videos.subset(table["video_id"].unique().tolist()).bouts()
     ours, theirs = ({*map(tuple, t[BOUT_COLUMNS].to_numpy().tolist())} for t in (table, labels))

@@ -8,7 +8,7 @@ __all__ = ['Departure', 'Searched', 'Provenance', 'bouts_checksum', 'attach_prov
 # %% ../../nbs/04_data/12_provenance.ipynb #ec3bad7d
 import hashlib
 import json
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pandas as pd
 from pydantic import Field
@@ -46,6 +46,10 @@ class Searched(Config):
     replaced: list[tuple[int, int, str, list[tuple[int, int]]]] | None = Field(
         default=None, description="What the model found in those frames"
     )
+    unknown: list[tuple[int, int, str, list[tuple[int, int]]]] = Field(
+        default=[],
+        description="Behaviours, and the frames in which their rules could not be judged",
+    )
     n_bouts: int = Field(default=0, description="How many were found")
     trained_on: bool = False
     out_of_fold: bool = False
@@ -61,6 +65,7 @@ class Searched(Config):
 class Provenance(Config):
     "The `videos` that were searched, and the model's `methods` in words, thresholds and scores."
 
+    source: Literal["model", "rule"] = Field(default="model", description="What found the bouts")
     methods: str
     thresholds: dict[str, float]
     rules: dict[str, dict[str, float]] = Field(default={}, description="A user's, by action")

@@ -27,7 +27,7 @@ from ..data.bouts import UNKNOWN, Behavior, frame_states, mouse_number
 from ..data.clip_lists import clips_in, is_clip_list, open_clip_list
 from ..data.dataset import Dataset, open_split
 from ..data.join import Joined, join_bouts
-from ..data.presence import by_model, sought, watched
+from ..data.presence import by_model, by_rule, sought, watched
 from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.tables import write_table
 from ..data.video import Video, check_name
@@ -113,7 +113,7 @@ def _scored(joined: Joined, video: Video, name: str) -> _Scored:
         )
     asked = [video.canonical(behavior) for behavior in sought(joined, video)]
     found = {behavior: merge_spans(own) for behavior, own in video.by_behavior(rows).items()}
-    if not by_model(joined):
+    if not (by_model(joined) or by_rule(joined)):
         if len(table) and not joined.are_labels:
             asked = [b for b in asked if (table["action"] == b.action).any()]
         spans = {b: found.get(b, []) for b in asked} | found

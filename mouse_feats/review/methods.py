@@ -14,7 +14,7 @@ import pandas as pd
 from ..core.errors import listed
 from ..core.files import release
 from ..data.facts import fact_text, is_simulated
-from ..data.presence import by_model
+from ..data.presence import by_model, by_rule
 from .study import Study
 
 # %% ../../nbs/08_review/09_methods.ipynb #ff23992b
@@ -105,11 +105,13 @@ def unwatched(study: Study) -> Iterator[str]:
     "Sentences that say so, if any behaviour was not watched throughout its trial."
     if count := sum(any(t.observed(b) != [t.window] for b in t.found) for t in study.trials):
         time = "in which an animal was absent" if by_model(study.joined) else "that nobody scored"
+        time = "in which a rule could not be judged" if by_rule(study.joined) else time
         if by_model(study.joined) and any(trial.people_only for trial in study.trials):
             time += ", or that neither the model nor a person watched"
+        whose = "its" if by_model(study.joined) or by_rule(study.joined) else "any"
         yield (
             f"Time {time}, in {counted(count, 'video')}, did not count towards "
-            f"{'its' if by_model(study.joined) else 'any'} rates, shares or latencies."
+            f"{whose} rates, shares or latencies."
         )
     if clipped := sorted({b.action for t in study.trials for b in t.found if t.in_clips(b)}):
         yield f"No length or latency was taken where only clips were scored ({listed(clipped)})."
