@@ -25,8 +25,9 @@ from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.review import measures
 from mouse_feats.review import report as reporting
+from mouse_feats.review.effects import effect_size
 from mouse_feats.review.errors import confusion_table, disagreement_table, uncertain_table
-from mouse_feats.review.groups import compare_groups, effect_size, unit_table
+from mouse_feats.review.groups import compare_groups, unit_table
 from mouse_feats.review.measures import animal_table, pair_table
 from mouse_feats.review.plots import plot_time_course
 from mouse_feats.review.report import report
@@ -225,6 +226,50 @@ def test_an_animal_in_several_videos_is_one_unit(tmp_path):
     low = 30 - 2.7764 * 10 * (2 / 3) ** 0.5
     assert_allclose(effect[names].tolist(), [30, low, 2.4, 0.9, 1], 1e-4)
     assert compare_groups(study, "mouse1_condition", "drug")["difference"][0] == -30
+
+
+def attacks(root, rows, mice=2):
+    """A study of `rows`, in which each animal attacks for a random time."""
+    videos = dataset(root, *rows, behaviors_labeled=[ATTACK, BACK][:mice])
+    rng, each = np.random.default_rng(0), range(1, len(rows) + 1)
+    bouts = [(k, b, 5, rng.integers(9, 99)) for k in each for b in [ATTACK, BACK][:mice]]
+    return videos, table(*bouts)
+
+
+@pytest.mark.parametrize(
+    ("facts", "mice", "expected"),
+    [
+        (lambda k: {}, 1, ["Welch's t test", "animal", 8, 4]),
+        (lambda k: {}, 2, ["mixed model", "video", 8, 8]),
+        (lambda k: {"mouse1_id": 1, "mouse2_id": 2}, 2, ["mixed model", "video", 8, 8]),
+        (lambda k: {"Cage ID": k // 2}, 2, ["mixed model", "cage", 4, 8]),
+        (lambda k: {"mouse1_cage": k // 2}, 1, ["mixed model", "cage", 4, 4]),
+        (lambda k: {"mouse1_id": 7 + k % 4}, 1, ["paired t test", "animal", 4, 4]),
+        (lambda k: {"mouse1_ear_tag": f"L{k % 4}"}, 1, ["paired t test", "animal", 4, 4]),
+        (lambda k: {"subject": f"s{k // 2}"}, 1, ["mixed model", "linked set", 4, 4]),
+    ],
+)
+def test_the_unit_is_found_in_the_facts(tmp_path, facts, mice, expected):
+    study = load_study(*attacks(tmp_path, [{"dose": k // 4, **facts(k)} for k in range(8)], mice))
+    assert cells(compare_groups(study, "dose"), "test", "unit", "units", "n")[0] == expected
+
+
+def test_two_factors_and_named_cages_from_the_shell(tmp_path):
+    rows = [
+        {"box": k // 2, "drug": ("treated", "untreated")[k // 8], "sex": "fm"[k // 4 % 2]}
+        for k in range(16)
+    ]
+    videos, bouts = attacks(tmp_path / "data", [{**row, "sex,drug": row["sex"]} for row in rows])
+    bouts.to_csv(tmp_path / "bouts.csv", index=False)
+    paths = [str(tmp_path / name) for name in ("data", "bouts.csv", "r.html")]
+    flags = ["--compare", "drug,sex", "--cage", "box", "--reference", "m"]
+    assert main(["report", *paths[:2], "--out", paths[2], *flags]) == 0
+    effects = pd.read_csv(tmp_path / "r_tables/groups.csv")
+    assert cells(effects, "reference", "df")[:2] == [["untreated", 4], ["m", 4]]
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert page.count("the independent unit was the cage: 8 units") == 2  # and in the methods
+    assert "none: the values do not vary" in page
+    assert set(compare_groups(load_study(videos, bouts), "sex,drug")["term"]) == {"sex,drug"}
 
 
 def test_pairs_and_per_mouse_columns(tmp_path):
@@ -479,6 +524,9 @@ def test_only_an_earlier_report_is_replaced_and_only_whole(tmp_path, monkeypatch
         ({"compare": "lab_id"}, "makes 1 group"),
         ({"compare": "dose", "reference": "9"}, "no group '9'"),
         ({"reference": "0"}, "Name the column"),
+        ({"cage": "dose"}, "Name the column"),
+        ({"compare": "dose", "cage": "box"}, "no column 'box'"),
+        ({"compare": "dose,dose"}, "two different ones"),
         ({"bin_seconds": 0}, "bin of 0 s"),
         ({"bin_seconds": float("nan")}, "bin of nan s"),
         ({"actions": ["atack"]}, "Did you mean 'attack'"),

@@ -15,7 +15,9 @@ def _report(args: Namespace) -> None:
     "Write one HTML page of results per animal and group, and its tables as CSV."
     from mouse_feats.review.report import report
 
-    flags = given(args, "split compare reference bin_seconds run clips actions undirected films")
+    flags = given(
+        args, "split compare reference cage bin_seconds run clips actions undirected films"
+    )
     paths = [args.dataset, args.bouts, *args.more]
     print(report(paths[:-1], paths[-1], args.out, **flags, **given(args, POSE_FLAGS)))
 
@@ -41,10 +43,12 @@ def _add_report(commands: Commands) -> None:
     add("more", nargs="*", default=(), help=SUPPRESS)  # with several pose files, the bouts are last
     text = "the page to write; its tables go into REPORT_tables, beside it"
     add("--out", metavar="REPORT.html", required=True, help=text)
-    text = "group animals by this column of the dataset; sex stands for mouse1_sex, mouse2_sex..."
+    text = "group animals by a column or two, as in genotype,sex; sex stands for mouse1_sex..."
     add("--compare", metavar="COLUMN", help=text)
     text = "the group to compare the others with (default: control or the like, else the first)"
     add("--reference", metavar="GROUP", help=f"{text}; for a name like -/-, write --reference=-/-")
+    text = "the column that says which animals are cage-mates (default: cage or the like)"
+    add("--cage", metavar="COLUMN", help=text)
     text = "the length of a time bin (default: a round one that gives up to ten)"
     add("--bin-seconds", metavar="SECONDS", type=float, help=text)
     add_flag(parser, "undirected")

@@ -18,7 +18,8 @@ from ..core.errors import listed
 from ..data.bouts import Behavior
 from ..data.presence import as_predicted
 from ..data.spans import common_spans, without
-from .groups import place_of
+from .design import Names
+from .groups import group_of, study_columns
 from .methods import counted
 from .page import Section, Table
 from .study import Study, Trial
@@ -103,20 +104,21 @@ class Corrected(NamedTuple):
     notes: list[str]
 
 # %% ../../nbs/08_review/15_corrected.ipynb #fb8e3ef7
-def _group(trial: Trial, behavior: Behavior, column: str | None) -> str | None:
-    return "all" if column is None else place_of(trial, column, trial.actors(behavior))[0]
+def _group(trial: Trial, behavior: Behavior, factors: list[str]) -> str | None:
+    return group_of(trial, factors, trial.actors(behavior)) if factors else "all"
 
 
-def correct_totals(study: Study, column: str | None = None) -> Corrected:
+def correct_totals(study: Study, column: Names | None = None) -> Corrected:
     "What an audit says of each action of `study`, in each group of `column` or else in all."
     if study.joined.are_labels or not (audits := read_audits(study.videos)):
         return Corrected({}, [])
     if (joined := as_predicted(study.joined)) is None:
         return Corrected({}, [_KEPT])
     rows, notes = [], [_EDITED] * study.joined.edited
+    factors = [] if column is None else study_columns(study, column)[0]
     for action, pairs in sorted((cases := _cases(study, joined.bouts)).items()):
         entries, clips = _entries(audits, pairs, notes)
-        groups = [_group(trial, case.behavior, column) for trial, case, _ in entries]
+        groups = [_group(trial, case.behavior, factors) for trial, case, _ in entries]
         for name in sorted(filter(None, {*groups})):
             own = [entry for entry, group in zip(entries, groups, strict=True) if group == name]
             rows.append({"action": action, "group": name, **_row(own, clips)})

@@ -130,8 +130,11 @@ def plot_effects(
         raise DataError(f"Groups are not compared on '{measure}'. {suggest(measure, MEASURES)}")
     own = effects[effects["measure"] == measure]
     reference = min(own["reference"], default="")
+    if "term" in own and own["term"].nunique() > 1:
+        names = (own["term"] + ": " + own["group"]).where(own["n"].notna(), own["group"])
+        own, reference = own.assign(group=names), ""
     what = MEASURES[measure].split(" (")[0].lower()
-    label = f"Hedges' g against {short_text(reference, 14)}: {what}"
+    label = f"Hedges' g against {short_text(reference or 'the reference', 14)}: {what}"
     ax = _intervals(ax, own, "group", "hedges_g", label, reference)
     ax.axvline(0, color="#777777", linewidth=0.8, zorder=1)
     return figure_of(ax)

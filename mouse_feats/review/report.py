@@ -43,13 +43,14 @@ from mouse_feats.review.corrected import (
     correct_totals,
     corrected_sections,
 )
+from .design import Names
 from mouse_feats.review.errors import (
     confusion_table,
     disagreement_table,
     uncertain_table,
     video_score_table,
 )
-from .groups import compare_units, pool_units, with_groups
+from .groups import compare_units, pool_units, study_columns, with_groups
 from .measures import animal_table, pair_table, video_table
 from .methods import methods_text
 from .page import REPORT_VERSION, Section, render_page
@@ -66,13 +67,13 @@ def _round_bin(study: Study) -> float:
 
 
 def _tables(
-    study: Study, column: str | None, reference: str | None, bin_seconds: float
+    study: Study, factors: list[str], reference: Names | None, cage: str | None, bin_seconds: float
 ) -> dict[str, pd.DataFrame]:
     tables = {"animals": animal_table(study), "bins": animal_table(study, bin_seconds)}
-    if column is not None:
-        tables = {name: with_groups(study, table, column) for name, table in tables.items()}
+    if factors:
+        tables = {name: with_groups(study, table, factors, cage) for name, table in tables.items()}
         units = pool_units(tables["animals"])
-        tables |= {"groups": compare_units(study, units, column, reference), "units": units}
+        tables |= {"groups": compare_units(units, factors, reference, study=study), "units": units}
     tables |= {"pairs": pair_table(study), "videos": video_table(study)}
     if study.scores is not None:
         tables |= {"scores": study.scores.table, "confusions": confusion_table(study)}
@@ -211,8 +212,9 @@ def report(
     out: PathLike,
     *,
     split: str | None = None,
-    compare: str | None = None,
-    reference: str | None = None,
+    compare: Names | None = None,
+    reference: Names | None = None,
+    cage: str | None = None,
     bin_seconds: float | None = None,
     run: RunLike | None = None,
     clips: PathLike | None = None,
@@ -228,12 +230,15 @@ def report(
     with `importing` as further arguments of `import_files`, such as `facts`, and `films` as its
     `videos`.
 
-    `compare` and `reference` are those of `compare_groups`. `clips` is a folder that `cut_clips`
-    wrote, by default `clips` beside the page or the bouts. The rest are those of `load_study`."""
+    `compare`, `reference` and `cage` are those of `compare_groups`. `clips` is a folder that
+    `cut_clips` wrote, by default `clips` beside the page or the bouts. The rest are those of
+    `load_study`."""
     page, file = Path(out), None if isinstance(bouts, pd.DataFrame) else Path(bouts)
     _check_page(page)
     if reference is not None and compare is None:
         raise DataError(f"'{reference}' is a group of which column? Name the column to compare.")
+    if cage is not None and compare is None:
+        raise DataError("Cages matter only to a comparison. Name the column to compare.")
     nearby = (path.parent / "clips" for path in (page, file) if path is not None)
     found = next((path for path in nearby if (path / "clips.json").is_file()), None)
     cut, folder = found if clips is None else Path(clips), page.with_name(f"{page.stem}_tables")
@@ -243,14 +248,16 @@ def report(
             dataset, bouts, run=run, actions=actions, undirected=undirected, progress=progress
         )
         bin_seconds = _round_bin(study) if bin_seconds is None else bin_seconds
-        tables = _tables(study, compare, reference, bin_seconds)
+        factors = [] if compare is None else study_columns(study, compare)[0]
+        tables = _tables(study, factors, reference, cage, bin_seconds)
+        by = " and ".join(factors) or None
         tables |= (corrected := correct_totals(study, compare)).tables
         audited = audit_methods(study, corrected)
-        methods = methods_text(study, bin_seconds, compare, tables.get("groups"), audited)
+        methods = methods_text(study, bin_seconds, by, tables.get("groups"), audited)
         linked, notes = _clips(study, cut, page, tables.get("disagreements"))
         for note in [*lopsided(study, tables["animals"]), *audit_cautions(corrected), *notes]:
             warnings.warn(note, DataWarning, stacklevel=2)
-        parts = sections(study, tables, linked, compare, bin_seconds)
+        parts = sections(study, tables, linked, by, bin_seconds)
         html = render_page(
             study,
             [*corrected_sections(corrected), *parts, Section("methods", "Methods", methods)],

@@ -14,7 +14,7 @@ import pandas as pd
 from ..core.errors import listed
 from ..data.presence import by_model
 from .groups import MEASURES
-from .methods import counted, simulated, unwatched
+from .methods import counted, simulated, tests_used, unwatched
 from .page import Section, Table
 from mouse_feats.review.plots import (
     plot_animals,
@@ -63,6 +63,8 @@ def cautions(study: Study, tables: _Tables) -> Iterator[str]:
         animals = tables["animals"]
         if lost := animals.loc[animals["group"].isna(), "video_id"].unique().tolist():
             yield f"Animals with no group are not compared, in videos {listed(lost)}."
+        if {"cage"} < (kinds := {*animals["cluster"].dropna().str.split().str[0]} - {"linked"}):
+            yield f"Some animals have no cage, and count by {listed(sorted(kinds - {'cage'}))}."
         if animals.dropna(subset="group").groupby("action")["lab_id"].nunique().max() > 1:
             yield "Groups pool several labs, whose differences can pass for an effect or hide one."
 
@@ -136,27 +138,35 @@ def _groups(tables: _Tables, column: str) -> Section:
 
     def both(name: str, form: str) -> list[str]:
         sides = zip(effects[name], effects[f"reference_{name}"], strict=True)
-        return [" / ".join("?" if pd.isna(x) else format(x, form) for x in two) for two in sides]
+        texts = (" / ".join("?" if pd.isna(x) else format(x, form) for x in two) for two in sides)
+        return [text * pd.notna(n) for text, n in zip(texts, effects["n"], strict=True)]
 
-    forms = {"n": "d", "mean": ".2f", "coverage": ".0%", "bias": "+.0%"}
+    forms = {"n": ".0f", "mean": ".2f", "coverage": ".0%", "bias": "+.0%"}
     shown = effects.assign(**{name: both(name, form) for name, form in forms.items()})
+    shown.loc[shown["measure"] != "percent_time", "bias"] = ""  # it is a bias in time
+    shown["units"] = [*map(counted, effects["units"], effects["unit"])]
+    shown["test"] = effects["test"].where(
+        effects["test"].notna(), "none: " + effects["no_test"].fillna("").astype(str)
+    )
     shown = pd.concat(
         shown[shown["measure"] == name].assign(measure=label) for name, label in MEASURES.items()
     )
-    columns = "Action: action | Measure: measure | Group: group | n: n s | Mean: mean s"
-    columns += " | Difference: difference .2f | Hedges' g: hedges_g .2f | Tracked: coverage s"
+    term = "Effect of: term | " * (effects["term"].nunique() > 1)
+    columns = f"Action: action | Measure: measure | {term}Group: group | n: n s | Mean: mean s"
+    columns += " | Difference: difference .2f | Hedges' g: hedges_g .2f | p: p_value .2g"
+    columns += " | Adjusted p: p_adjusted .2g | Test: test | Units: units | Tracked: coverage s"
     remark = (
         "Two figures are group / reference. Bias is predicted over labelled time, less 1, in "
         "labelled videos that the model never saw; ? means unknown. If tracking or bias differs "
-        "between groups, so may the result. Cage mates count as independent animals, and intervals "
-        "are not corrected for the number of comparisons."
+        "between groups, so may the result. Cage-mates are known only from a column of cages in "
+        "the facts."
     )
-    reference = listed(effects["reference"].unique())
+    reference = " and ".join(effects.dropna(subset="n")["reference"].unique())
     return Section(
         "groups",
         "Groups",
         f"By {column}, against {reference}, with 95% intervals. A dot is one animal, however many "
-        "videos it is in, or one pair if the action has no agent.",
+        f"videos it is in, or one pair if the action has no agent. {' '.join(tests_used(effects))}",
         [("Time by group", plot_animals(units)), ("Effect sizes", plot_effects(effects))],
         [Table("groups", "Differences", shown, f"{columns} | Bias: bias s", remark)],
     )
