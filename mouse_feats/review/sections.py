@@ -93,7 +93,8 @@ def _amounts(tables: _Tables, bin_seconds: float) -> Iterator[Section]:
     who = f"Video: video_name | Animal: name | Id: animal_id | {group}Action: action"
     remark = (
         "A latency is the time watched before the first bout, and > marks one with no bout. An "
-        "action that was not looked for has no row. One with no agent has a row for each pair."
+        "action that was not looked for has no row. One with no agent has a row for each pair. "
+        "Time that is shared between targets counts once, so it can be less than the pairs' sum."
     )
     dots = animals.drop(columns="group", errors="ignore")
     yield Section(
@@ -172,6 +173,16 @@ def _groups(tables: _Tables, column: str) -> Section:
     )
 
 # %% ../../nbs/08_review/11_sections.ipynb #9c370eb1
+_TERMS = (
+    "Precision is the share of predicted frames that were labelled, and recall the share of "
+    "labelled frames that were predicted. F1 is their harmonic mean, from 0 to a perfect 1. Bout F1 "
+    "counts bouts instead, which match if they overlap by half. Time bias and count bias say how "
+    "much more time, or how many more bouts, were predicted than labelled: +10% is a tenth too "
+    "many. Count error is how far off a video's count is, either way. Time r is the correlation of "
+    "predicted with labelled time across videos."
+)
+
+
 def _disagreements(study: Study, tables: _Tables, title: str) -> list[Table]:
     if (rows := tables.get("disagreements")) is None:
         return []
@@ -197,16 +208,19 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
             text = "The only labels here are an audit's. Its scores are under Corrected totals."
         return Section("accuracy", "Accuracy", text)
     scores, confusions = tables["scores"], tables["confusions"]
-    columns = "Lab: lab_id | Action: action | Frame F1: f1 .2f | Precision: p .2f | Recall: r .2f"
+    columns = "Lab: lab_id | Action: action | Videos: n_videos d | Bouts labelled: n_bouts .0f"
+    columns += " | Frame F1: f1 .2f | Precision: p .2f | Recall: r .2f"
     columns += " | Bout F1: bout_f1_50 .2f | Time bias: time_bias +.0%"
     columns += " | Count bias: count_bias +.0% | Count error: count_error .0% | Time r: time_r .2f"
     each = "Video: video_name | Action: action | Frame F1: f1 .2f | Bout F1: bout_f1_50 .2f"
     each += " | Bouts labelled: true_bouts d | Predicted: predicted_bouts d"
     each += " | Time labelled (s): true_seconds .1f | Predicted (s): predicted_seconds .1f"
     each += " | Biased: biased"
-    notes = ["Bouts match if they overlap by half. Count error is how far off a video's count is."]
-    notes += study.scores.to_dict()["notes"]
-    shown = scores.assign(p=scores["precision"], r=scores["recall"])
+    notes = [_TERMS, *study.scores.to_dict()["notes"]]
+    sizes = study.scores.counts.groupby(keys := ["lab_id", "action"]).agg(
+        n_videos=("video_id", "nunique"), n_bouts=("true_bouts", "sum")
+    )
+    shown = scores.assign(p=scores["precision"], r=scores["recall"]).join(sizes, on=keys)
     return Section(
         "accuracy",
         "Accuracy",
