@@ -49,7 +49,7 @@ def simulate(mice, cage_sd, studies, seed):
     for keys, sd in spreads.items():
         codes = mice.groupby([*keys]).ngroup().to_numpy()
         values = values + rng.normal(0, sd, (codes.max() + 1, studies))[codes]
-    return pd.DataFrame(values, mice.index).add_suffix("_cm")
+    return pd.DataFrame(values, mice.index).add_prefix("distance_")
 
 
 def rates(design, studies):
@@ -82,13 +82,13 @@ def test_error_rates_in_200_studies():
 
 
 def one(mice, seed=0):
-    return mice.assign(y_cm=simulate(mice, 1, 1, seed)["0_cm"])
+    return mice.assign(distance_cm=simulate(mice, 1, 1, seed)["distance_0"])
 
 
 def test_full_cages_give_the_t_test_of_their_means():
     mice = one(EVEN)
     (row,) = compare_groups(mice, "ko").itertuples()
-    test = stats.ttest_ind(*mice["y_cm"].to_numpy().reshape(2, 4, 3).mean(2)[::-1])
+    test = stats.ttest_ind(*mice["distance_cm"].to_numpy().reshape(2, 4, 3).mean(2)[::-1])
     expected = [test.pvalue, 6, *test.confidence_interval()]
     assert_allclose([row.p_value, row.df, row.difference_low, row.difference_high], expected)
     assert (row.test, row.unit, row.units, row.n) == ("mixed model", "cage", 8, 12)
@@ -98,7 +98,7 @@ def test_full_cages_give_the_t_test_of_their_means():
 @pytest.mark.parametrize("seed", range(3))
 def test_uneven_cages_give_the_estimate_of_statsmodels_own_fit(seed):
     mice = one(UNEVEN, seed)
-    fit = smf.mixedlm("y_cm ~ ko", mice, groups="cage").fit(method="powell")
+    fit = smf.mixedlm("distance_cm ~ ko", mice, groups="cage").fit(method="powell")
     (row,) = compare_groups(mice, "ko").itertuples()
     assert row.difference == pytest.approx(fit.params["ko"], abs=2e-3)
     assert row.df == 6
@@ -108,7 +108,7 @@ def test_uneven_cages_give_the_estimate_of_statsmodels_own_fit(seed):
 
 def test_two_factors_of_strangers_give_type_three_anova():
     mice = one(CROSSED).drop(columns="cage", index=[0, 1, 20])
-    anova = sm.stats.anova_lm(smf.ols("y_cm ~ C(ko, Sum) * C(sex, Sum)", mice).fit(), typ=3)
+    anova = sm.stats.anova_lm(smf.ols("distance_cm ~ C(ko, Sum) * C(sex, Sum)", mice).fit(), typ=3)
     effects = compare_groups(mice, "ko,sex")
     assert_allclose(effects["p_value"], anova["PR(>F)"].iloc[1:4])
     assert set(effects["test"]) == {"two-way ANOVA"}
@@ -116,7 +116,7 @@ def test_two_factors_of_strangers_give_type_three_anova():
 
 def test_two_days_give_the_t_tests_of_sums_and_changes():
     mice = one(twice(EVEN)).drop(columns="cage")
-    first, second = mice["y_cm"].to_numpy().reshape(2, 2, 12)
+    first, second = mice["distance_cm"].to_numpy().reshape(2, 2, 12)
     tests = [stats.ttest_ind(*values).pvalue for values in (first + second, second - first)]
     assert_allclose(compare_groups(mice, ["ko", "day"])["p_value"][[0, 2]], tests)
     paired = stats.ttest_rel(first.ravel(), second.ravel()).pvalue
@@ -127,7 +127,7 @@ def test_two_days_give_the_t_tests_of_sums_and_changes():
 
 
 def test_holm_corrects_over_the_tested_rows():
-    mice = EVEN.join(simulate(EVEN, 1, 3, 0).add(3 * EVEN["ko"], axis=0)).assign(still_cm=1.0)
+    mice = EVEN.join(simulate(EVEN, 1, 3, 0).add(3 * EVEN["ko"], axis=0)).assign(moving_s=1.0)
     effects = compare_groups(mice, "ko").sort_values("p_value")
     expected = np.maximum.accumulate(effects["p_value"][:3] * [3, 2, 1])
     assert_allclose(effects["p_adjusted"], [*expected, np.nan])
@@ -140,11 +140,15 @@ def test_holm_corrects_over_the_tested_rows():
         (lambda t: t.assign(cage=None, video_id=t["ko"]), "ko", "only one video in 1"),
         (lambda t: t.assign(sex=t["ko"]), "ko,sex", "the two factors are confounded"),
         (lambda t: t.query("ko + sex < 2"), "ko,sex", "no value in 1, 1"),
-        (lambda t: t.assign(y_cm=0.1), "ko,sex", "the values do not vary"),
-        (lambda t: t.assign(y_cm=0.1 + t["ko"]), "ko", "the values do not vary"),
-        (lambda t: t.assign(y_cm=t["y_cm"].where(t["ko"] == 0)), "ko", "no value in 1"),
+        (lambda t: t.assign(distance_cm=0.1), "ko,sex", "the values do not vary"),
+        (lambda t: t.assign(distance_cm=0.1 + t["ko"]), "ko", "the values do not vary"),
         (
-            lambda t: t.rename(columns={"y_cm": "latency_s"}).assign(censored=t.index == 3),
+            lambda t: t.assign(distance_cm=t["distance_cm"].where(t["ko"] == 0)),
+            "ko",
+            "no value in 1",
+        ),
+        (
+            lambda t: t.rename(columns={"distance_cm": "latency_s"}).assign(censored=t.index == 3),
             "ko",
             "some latencies are censored",
         ),
@@ -158,12 +162,14 @@ def test_a_design_that_supports_no_test_gets_none(change, factors, why):
 
 
 def test_biased_rows_and_numeric_facts_are_not_compared():
-    mice = one(EVEN).assign(age=9, observed_s=60, biased=lambda t: t["cage"] == 0)
+    mice = one(EVEN).assign(
+        age=9, observed_s=60, arena_width_cm=40, biased=lambda t: t["cage"] == 0
+    )
     assert compare_groups(mice, "ko")[["measure", "reference_n"]].to_numpy().tolist() == [
-        ["y_cm", 9]
+        ["distance_cm", 9]
     ]
-    with pytest.raises(DataError, match="Did you mean 'y_cm'"):
-        compare_groups(mice, "ko", measures=["y_c"])
+    with pytest.raises(DataError, match="Did you mean 'distance_cm'"):
+        compare_groups(mice, "ko", measures=["distance"])
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def with_places(table: pd.DataFrame, places: Sequence[Place]) -> pd.DataFrame:
     return table.assign(**added)
 
 # %% ../../nbs/08_review/06_design.ipynb #6a3b9db8
-_ID = r"(animal|subject|mouse|rat)?id|subject|(ear)?tag"
+_ID = r"(animal|subject|mouse|rat)?id|subject|mouse|rat|factanimal|(ear)?tag"
 
 
 def table_places(table: pd.DataFrame, factors: Sequence[str], cage: str | None) -> list[Place]:

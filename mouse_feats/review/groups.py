@@ -150,16 +150,16 @@ def pool_units(animals: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(table | _places(units)).reset_index()
 
 # %% ../../nbs/08_review/06_groups.ipynb #6da206f4
-_MEASURED = (
-    r"(?!observed|watched|tracked|trial|bin|px_|pix_|percent_tracked)(.*_(cm|px|s)|percent_.*)"
-)
+_MEASURED = r"(distance|mean_speed)_.*|(moving|immobile|in_.*)_s"
 
 
 def measure_columns(table: pd.DataFrame, measures: Sequence[str] = ()) -> list[str]:
     "The columns of `table` to compare groups on."
     numeric = [str(name) for name in table.select_dtypes("number")]
     chosen = [measures] if isinstance(measures, str) and measures else [*measures]
-    chosen = chosen or [name for name in numeric if re.fullmatch(_MEASURED, name)]
+    chosen = chosen or [
+        name for name in numeric if name in MEASURES or re.fullmatch(_MEASURED, name)
+    ]
     if wrong := [name for name in chosen if name not in numeric]:
         raise DataError(
             f"The table has no column of numbers '{wrong[0]}'. {suggest(wrong[0], numeric)}"
@@ -172,7 +172,8 @@ def measure_columns(table: pd.DataFrame, measures: Sequence[str] = ()) -> list[s
 def mean_units(rows: pd.DataFrame, measures: Sequence[str]) -> pd.DataFrame:
     "Each unit's mean `measures`, from `rows` with groups. With no action, it is `movement`."
     units = _by_unit(rows if "action" in rows else rows.assign(action="movement"))
-    table = {name: units[name].mean() for name in (*measures, "coverage") if name in rows}
+    table = {k: units[k].mean() for k in (*measures, "coverage") if k in rows}
+    table |= {"coverage": units["tracked_share"].mean()} if "tracked_share" in rows else {}
     table |= {"censored": units["censored"].sum()} if "censored" in rows else {}
     return pd.DataFrame(table | _places(units)).reset_index()
 

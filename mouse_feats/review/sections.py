@@ -160,7 +160,7 @@ def _groups(tables: _Tables, column: str) -> Section:
         "Two figures are group / reference. Bias is predicted over labelled time, less 1, in "
         "labelled videos that the model never saw; ? means unknown. If tracking or bias differs "
         "between groups, so may the result. Cage-mates are known only from a column of cages in "
-        "the facts."
+        "the facts. A mixed model's or a main effect's difference may not be that of the means."
     )
     reference = " and ".join(effects.dropna(subset="n")["reference"].unique())
     return Section(
