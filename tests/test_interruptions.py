@@ -89,6 +89,12 @@ CASES = {
         f"../../train/new/out/x {DATA}",
         f"score {DATA} out/x.csv",
     ),
+    "measure": Case(
+        f"measure {DATA} --out out/x",
+        "--px-per-cm 5",
+        "--px-per-cm 9 --overwrite",
+        "mf.read_bouts('out/x/bouts.csv')",
+    ),
     "report": Case(f"report {DATA} --out out/x.html", "../../none.csv", BOUTS),
     "clips": Case(
         f"clips {DATA} {BOUTS} --pad-seconds 0 --out out/x",

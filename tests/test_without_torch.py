@@ -48,3 +48,7 @@ def test_report(python, tmp_path, with_run):
     bouts = [copy, "--run", OLD / "run"] if with_run else [OLD / "bouts.csv"]
     python("-m", "mouse_feats", "report", OLD / "data", *bouts, "--out", "r.html")
     assert "temporal convolutional network" in (tmp_path / "r.html").read_text("utf-8")
+
+
+def test_measure(python):
+    assert "Wrote animals.csv" in python("-m", "mouse_feats", "measure", OLD / "data", "--out", "m")

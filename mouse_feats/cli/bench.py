@@ -37,6 +37,14 @@ def _decode(args: Namespace) -> None:
     show(args, result, format_decode(result))
 
 
+def _measure(args: Namespace) -> None:
+    "Time the measures of an hour of two mice beside its import, and of ten hours."
+    from mouse_feats.bench.measure import bench_measure, format_measure
+
+    result = bench_measure()
+    show(args, result, format_measure(result))
+
+
 def _train(args: Namespace) -> None:
     "Time a training step with 5, 27 and 39 body parts, on simulated mice."
     from mouse_feats.bench.train import bench_train, format_train
@@ -108,6 +116,7 @@ def add_commands(commands: Commands) -> None:
     add("--run", metavar="RUN", help="a model with folds, or one that never saw these videos")
     add("--audits", metavar="N", type=int, help="how many (default: 1000)")
     add("--clips", metavar="N", type=int, help="of three seconds, in each (default: 300)")
+    add_command(parts, "measure", _measure, "bench measure", "json")
     add_command(parts, "decode", _decode, "bench decode", "json")
     add = add_command(
         parts, "labeling", _labeling, "bench labeling", "steps device json"

@@ -16,7 +16,8 @@ def _measure(args: Namespace) -> None:
     from mouse_feats.measures.measure import measure
 
     flags = "zones px_per_cm config bin_seconds rename_actions split overwrite films"
-    found = measure(args.dataset, args.out, **given(args, f"{flags} {POSE_FLAGS}"))
+    videos = args.dataset if args.dataset[1:] else args.dataset[0]
+    found = measure(videos, args.out, **given(args, f"{flags} {POSE_FLAGS}"))
     print(f"Wrote animals.csv, bins.csv, bouts.csv and methods.txt to {args.out}: {found.summary}.")
 
 

@@ -26,7 +26,7 @@ class MeasureConfig(Config):
     immobile_cm_s: float = Field(default=2, gt=0, description="A slower animal is immobile")
     immobile_min_s: float = Field(default=1, ge=0, description="The shortest immobility")
     proximity_cm: float = Field(default=10, gt=0, description="Between two centres")
-    nose_proximity_cm: float = Field(default=2.5, gt=0, description="From a nose to another")
+    nose_proximity_cm: float = Field(default=3, gt=0, description="From a nose to another")
     contact_cm: float = Field(default=2, gt=0, description="From a nose to a nose or a tail base")
     near_min_s: float = Field(default=0.1, ge=0, description="The shortest proximity or contact")
     approach_cm_s: float = Field(default=4, gt=0, description="The least speed towards a target")

@@ -24,7 +24,7 @@ from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike, atomic_file, repair, written_together
 from ..core.progress import Progress
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, find_splits, is_dataset
 from ..data.facts import animal_facts, animal_name
 from ..data.identity import identify
 from ..data.presence import landmarks, trial_window
@@ -39,7 +39,7 @@ from ..data.spans import runs
 from ..data.tables import write_table
 from ..data.video import Video
 from ..formats.importer import AnyVideos, open_videos
-from ..formats.options import ImportConfig, renamed
+from ..formats.options import ImportConfig
 from ..formats.pairing import Paths
 from .cleaning import Floats
 from .config import MeasureConfig
@@ -100,10 +100,7 @@ def _figures(
     def seconds(flags: Any, known: Any) -> Floats:
         return np.where(total(lapses * known) > 1e-9, total(lapses * flags), np.nan)
 
-    places, seen, steps = (nothing := np.full(len(lapses), np.nan)), False, nothing
-    if movement.has(mouse):
-        centre, steps = movement.centre(mouse), distance(movement, mouse) / (scale or 1)
-        places, seen = centre.places.real, centre.seen  # type: ignore[assignment]
+    (places, _, seen), steps = movement.centre(mouse), distance(movement, mouse) / (scale or 1)
     unit, stepping = "cm" if scale else "px", seconds(~np.isnan(steps), ~np.isnan(steps))
     still, judged = own.get("immobility", (False, False))
     figures = {
@@ -198,7 +195,7 @@ class _Tables:
     def _add_bouts(self, video: Video, found: Mapping[Behavior, Verdict]) -> None:
         unknown, before = [], len(self.bouts)
         for (agent, target, rule), (holds, known) in found.items():
-            b = Behavior(agent, target, self.names.setdefault(rule, renamed(rule, self.renaming)))
+            b = Behavior(agent, target, self.names.setdefault(rule, self.renaming.get(rule, rule)))
             unknown.append((*b, runs(~known)))
             names = animal_name(video, agent), animal_name(video, target), video.name
             seconds = video.clock.seconds(spans := runs(holds)).round(4).tolist()
@@ -336,13 +333,18 @@ def measure(
         for video in Progress(opened.in_order(), "Measuring", **bar):
             tables.add(video, opened.table_path)
         said = _unused(zones, opened)
+    if split is None and isinstance(videos, str | os.PathLike) and is_dataset(videos):
+        others = [other for other in find_splits(videos) if other != opened.split]
+        tables.doubts[f"Split {opened.split} is measured. Give --split for the others"] += others
     if not tables.animals:
         raise DataError("These videos have objects, but no animal. Check --objects.")
     columns = [*BOUT_COLUMNS, "start_s", "stop_s", "source", "agent_name", "target_name"]
     bouts = check_bouts(pd.DataFrame(tables.bouts, columns=[*columns, "video_name"]))
     provenance = tables.provenance(reading.model_dump(mode="json", exclude_unset=True))
     attach_provenance(bouts, provenance)
-    said += [f"{doubt}: {listed(dict.fromkeys(own))}." for doubt, own in tables.doubts.items()]
+    said += [
+        f"{doubt}: {listed(dict.fromkeys(own))}." for doubt, own in tables.doubts.items() if own
+    ]
     animals, bins = _stacked(tables.animals), _stacked(tables.bins)
     found = Measures(animals, bins, bouts, provenance.methods, tuple(said))
     if out is not None:

@@ -86,7 +86,7 @@ class Movement:
         "Pixels within which `part`, or the centre, may seem to move by jitter alone."
         own = [jitter(self._points[mouse][p]) for p in ([part] if part else self.body(mouse))]
         least = self.config.min_move_cm * self.cm if self.cm > 0 else 2
-        return max(least, 5 * math.hypot(*own) / len(own))
+        return max(least, 5 * math.hypot(*own) / max(len(own), 1))
 
     def part(self, mouse: int, part: str) -> Trace:
         "The path of one `part`, by its standard name."
@@ -117,8 +117,9 @@ class Movement:
 
     def centre(self, mouse: int) -> Trace:
         "The smoothed path of `body_center`, or else of the mean of the parts off the tail."
-        if not self.has(mouse):
-            raise DataError(f"Mouse {mouse} is never tracked. Ask for another.")
+        if not self._points[mouse]:
+            nowhere = np.full(len(self.tracks.xy), np.nan, np.complex128)
+            return Trace(nowhere, never := ~np.isnan(nowhere), never)
         if (mouse, None) not in self._traces:
             mean = mean_of([self.part(mouse, part) for part in self.body(mouse)])
             self._traces[mouse, None] = smoothed(mean, self.config.smooth_s * self.clock.fps)

@@ -25,6 +25,7 @@ from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.dataset import Dataset, open_split
 from ..data.facts import animal_groups
 from ..data.join import Joined, join_bouts
+from ..data.presence import by_rule
 from ..data.spans import Span, common_spans, merge_spans, without
 from ..data.video import Video
 from .audits import Case, read_audits, weigh
@@ -99,10 +100,11 @@ def _count(
             tally.update(b.action for b in side if b not in looked_for for _ in side[b])
         if any(spans and spans[-1][0] >= video.n_frames for s in both for spans in s.values()):
             late.append(video.video_id)
+    finder = "the rules" if by_rule(joined) else "the model"
     doubts = [
         f"{doubt} {listed(dict.fromkeys(items))}."
         for doubt, items in (
-            ("Not scored where the model did not look for them:", unasked),
+            (f"Not scored where {finder} did not look for them:", unasked),
             ("Check the frame rate. Bouts start after the last frame of videos", late),
         )
         if items
@@ -118,8 +120,9 @@ def _count(
     return table.assign(animal_group=table["video_id"].map(animal_groups(videos))), doubts, notes
 
 # %% ../../nbs/06_scoring/01_scores.ipynb #db035761
-def _check_actions(videos: Dataset, bouts: pd.DataFrame, actions: Sequence[str]) -> list[str]:
-    "Refuse `actions` that no video lists; return a doubt for each such action of `bouts`."
+def _check_actions(joined: Joined, actions: Sequence[str]) -> list[str]:
+    "Refuse `actions` that no video lists; return a doubt for each such action that is predicted."
+    videos, bouts = joined.videos, joined.bouts[: 0 if by_rule(joined) else None]
     known = sorted({behavior.action for video in videos for behavior in video.labeled})
     if absent := [action for action in actions if action not in known]:
         raise DataError(
@@ -406,8 +409,13 @@ def score_joined(
             "behaviors_labeled filled in."
         )
     kept, trained, doubts = _split_trained(joined.flags("trained_on"), labelled, include_trained)
-    doubts += _check_actions(videos, joined.bouts, actions)
+    doubts += _check_actions(joined, actions)
     counts, more, notes = _count(joined, videos.subset(kept), actions)
+    if counts.empty and by_rule(joined):
+        raise DataError(
+            "No rule has the name of a labelled behaviour. Measure again with a name for the one to "
+            "be scored, as in --rename-actions nose_proximity=explore."
+        )
     if counts.empty:
         raise DataError(
             f"No video to be scored lists {listed(actions) if actions else 'any behaviour'} among "
@@ -459,7 +467,7 @@ def score(
     except DataError:
         if audit is None:
             raise
-    doubts = _check_actions(joined.videos, joined.bouts, actions)
+    doubts = _check_actions(joined, actions)
     for doubt in doubts:
         warnings.warn(doubt, DataWarning, stacklevel=2)
     return replace(audit, notes=(*joined.doubts, *doubts, *joined.notes, *audit.notes), audit=audit)
