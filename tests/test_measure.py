@@ -334,7 +334,7 @@ def test_pose_files_are_measured_as_their_dataset_is(shared, tmp_path):
     assert len(mf.load_study(tmp_path, direct.bouts).bouts) == len(stored.bouts) > 0
 
 
-def test_real_ethovision_zones_and_manual_scoring(shared, tmp_path):
+def test_real_ethovision_zones_and_manual_scoring(shared):
     path = shared / "data/formats/ethovision/raw_export.xlsx"
     theirs = pd.read_excel(path, skiprows=[*range(34), 35], na_values="-")
     points = theirs[["X center", "Y center"]].to_numpy() * [20, -20]
@@ -345,16 +345,15 @@ def test_real_ethovision_zones_and_manual_scoring(shared, tmp_path):
     found = mf.measure(path, zones=zones)
     for name, flags in inside.items():
         ours = found.animals[f"in_{name}_s"].item()
-        print(name, ours, flags.sum() * 600 / 8991)
         assert ours == pytest.approx(flags.sum() * 600 / 8991, rel=0.03)
-    late = np.arange(len(theirs) // 2, len(theirs))  # the defaults were checked on the first half
+    late = np.arange(len(theirs) // 2, len(theirs) - 8)  # only the first half was explored
     still = covered(spans(found, "immobility"), late)
-    stationary = theirs["Stationary(Mutually exclusive)"].to_numpy()[late] == 1
-    print(stationary[still].mean(), still[stationary].mean(), stationary.mean(), still.mean(), (still == stationary).mean())
-    assert stationary[still].mean() > stationary.mean() + 0.05
+    stationary = theirs["Stationary(Mutually exclusive)"].to_numpy() == 1
+    for lag, figures in {0: (0.80, 0.55), 8: (0.83, 0.57)}.items():  # as the guide has them
+        theirs = stationary[late + lag]
+        assert (theirs[still].mean(), still[theirs].mean()) == pytest.approx(figures, abs=0.01)
 
 
 def test_real_nose_proximity_against_exploring(shared):
     found = mf.measure(shared / "data/objects", split="test", rename_actions={"nose_proximity": "explore"})
-    print(mf.score(shared / "data/objects", found.bouts))
-    assert mf.score(shared / "data/objects", found.bouts).mean_f1 > 0.65
+    assert mf.score(shared / "data/objects", found.bouts).mean_f1 == pytest.approx(0.74, abs=0.01)

@@ -42,10 +42,8 @@ def bench_measure(minutes: float = 60, repeats: int = 3) -> dict[str, Any]:
     minute, frames = simulate_recording(seconds=min(60, 60 * minutes)).tracks, round(1800 * minutes)
     usual = _repeated(minute, frames)
     names = tuple(name.replace("body_center", "back") for name in usual.bodyparts)
-    others = {
-        "no_centre": replace(usual, bodyparts=names),
-        "tenfold": _repeated(minute, 10 * frames),
-    }
+    studies = {"usual": [usual], "no_centre": [replace(usual, bodyparts=names)]}
+    studies |= {"ten_videos": [usual] * 10, "ten_long": [_repeated(minute, 10 * frames)]}
     zones = [Zone("", "arena", ((0, 0), (520, 520))), Zone("cup", "circle", ((150, 150),), 60)]
     with tempfile.TemporaryDirectory() as folder:
 
@@ -54,9 +52,10 @@ def bench_measure(minutes: float = 60, repeats: int = 3) -> dict[str, Any]:
 
         _write_pose(usual, Path(folder, "pose.h5"))
         jobs: dict[str, Any] = {"import": imported}
-        for name, tracks in {"usual": usual, **others}.items():
-            row = {"lab_id": "lab", "video_id": 1, "frames_per_second": 30}
-            write_dataset(data := Path(folder, name), [Recording(row, tracks)], "train")
+        for name, videos in studies.items():
+            row = {"lab_id": "lab", "frames_per_second": 30}
+            made = (Recording(row | {"video_id": k}, tracks) for k, tracks in enumerate(videos))
+            write_dataset(data := Path(folder, name), made, "train")
             jobs[name] = partial(measure, data, zones=zones, px_per_cm=12, progress=False)
         fresh = partial(tempfile.mkdtemp, dir=folder)
         seconds = time_in_turns(jobs, fresh, repeats, torch.device("cpu"), warm_ups=0)
@@ -65,11 +64,15 @@ def bench_measure(minutes: float = 60, repeats: int = 3) -> dict[str, Any]:
 
 def format_measure(result: dict[str, Any]) -> str:
     "What `bench_measure` found, as text."
-    s = result["seconds"]
-    return (
-        f"Two simulated mice of {result['parts']} parts, {result['minutes']:g} min at 30 fps\n"
-        f"import                  {s['import']:6.2f} s\n"
-        f"measure                 {s['usual']:6.2f} s  {s['usual'] / s['import']:.1f}x the import\n"
-        f"  with no body_center   {s['no_centre']:6.2f} s  {s['no_centre'] / s['import']:.1f}x\n"
-        f"  ten times as long     {s['tenfold']:6.2f} s  {s['tenfold'] / s['usual']:.1f}x the first"
-    )
+    seconds = result["seconds"]
+    lines = [f"Two simulated mice of {result['parts']} parts, {result['minutes']:g} min at 30 fps"]
+    lines.append(f"{'import':22}{seconds['import']:6.2f} s")
+    for name, title, beside, words in (
+        ("usual", "measure", "import", "the import"),
+        ("no_centre", "  with no body_center", "import", "the import"),
+        ("ten_videos", "  ten such videos", "usual", "one"),
+        ("ten_long", "  ten times as long", "usual", "one"),
+    ):
+        ratio = seconds[name] / seconds[beside]
+        lines.append(f"{title:22}{seconds[name]:6.2f} s  {ratio:.1f}x {words}")
+    return "\n".join(lines)

@@ -7,7 +7,7 @@ __all__ = ['Places', 'Floats', 'Flags', 'Trace', 'Limits', 'clean', 'mean_of', '
 
 # %% ../../nbs/06_measures/01_cleaning.ipynb #9b9788e2
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,17 +44,16 @@ class Limits(NamedTuple):
     gap: float
 
 # %% ../../nbs/06_measures/01_cleaning.ipynb #fef52214
-def _median(values: NDArray[Any], half: int) -> NDArray[Any]:
-    size = min(2 * half + 1, (len(values) - 1) // 2 * 2 + 1)
-    return np.asarray(ndimage.median_filter(values, size, mode="mirror"))
-
-
 def _strays(places: Places, times: Floats, half: int, least: float) -> Flags:
-    middle = _median(places.real, half) + 1j * _median(places.imag, half)
-    pace = _median(np.abs(np.diff(places)) / np.diff(times).clip(1e-9), 2 * half)
-    around = np.pad(times, half, mode="edge")
-    reach = np.maximum(around[2 * half :] - times, times - around[: -2 * half])
-    return np.asarray(np.abs(places - middle) > least + np.append(pace, pace[-1]) * reach)
+    size = min(2 * half + 1, (len(places) - 1) // 2 * 2 + 1)
+    x, y = (a - ndimage.median_filter(a, size, mode="mirror") for a in (places.real, places.imag))
+    at = np.flatnonzero(strays := x * x + y * y > least**2)
+    steps = np.abs(at[:, None] + np.arange(-2 * half, 2 * half + 1))  # mirrored at either end
+    steps = np.abs(len(places) - 2 - np.abs(len(places) - 2 - steps)).clip(max=len(places) - 2)
+    paces = np.abs(places[steps + 1] - places[steps]) / (times[steps + 1] - times[steps]).clip(1e-9)
+    reach = np.abs(times.take(at + np.array([[-half], [half]]), mode="clip") - times[at]).max(0)
+    strays[at] = np.hypot(x[at], y[at]) > least + np.median(paces, 1) * reach
+    return np.asarray(strays)
 
 # %% ../../nbs/06_measures/01_cleaning.ipynb #bf07c078
 def _jumps(places: Places, times: Floats, limits: Limits) -> Flags:
@@ -72,37 +71,55 @@ def clean(points: NDArray[Any], times: Floats, limits: Limits) -> Trace:
     and a straight line bridges each short gap that hides no jump."""
     seen, frames = ~np.isnan(points), len(points)
     at, places = np.flatnonzero(seen), np.full(frames, np.nan, np.complex128)
+    points, when = points[at], times[at]
     if len(at) > 4:
         half = max(round(_STRAY_SECONDS * frames / (times[-1] - times[0])), 1)
-        at = at[~_strays(points[at], times[at], half, limits.stray)]
+        kept = ~_strays(points, when, half, limits.stray)
+        at, points, when = at[kept], points[kept], when[kept]
     joined = np.zeros(frames, bool)
     if len(at):
-        missing = np.diff(at) - 1
-        lost = times[at[1:]] - times[at[:-1] + 1]
-        linked = (lost <= limits.gap + 1e-9) & ~_jumps(points[at], times[at], limits)
-        joined[at[0] : at[-1]] = linked.repeat(missing + 1)
-        places[at] = points[at]
+        lost = when[1:] - times[at[:-1] + 1]
+        linked = (lost <= limits.gap + 1e-9) & ~_jumps(points, when, limits)
+        joined[at[0] : at[-1]] = linked.repeat(np.diff(at))
+        places[at] = points
         bridged = np.flatnonzero(joined & np.isnan(places))
-        places[bridged] = np.interp(times[bridged], times[at], places[at])
+        places[bridged] = np.interp(times[bridged], when, points)
     return Trace(places, joined, seen)
 
 # %% ../../nbs/06_measures/01_cleaning.ipynb #eb422642
+def _known_mean(rows: Iterable[Places]) -> Places:
+    total: Any = 0
+    count: Any = 0
+    for row in rows:
+        known = ~np.isnan(row)
+        total, count = total + np.where(known, row, 0), count + known
+    return np.asarray(total * (1 / np.where(count, count, np.nan)))
+
+
+def _carried(parts: Sequence[Places]) -> Places:
+    "The mean of `parts`, of which each frame has at least one."
+    steps = _known_mean(map(np.diff, parts))
+    apart = np.flatnonzero(np.isnan(steps))  # no part is seen on both sides of these
+    steps[apart] = np.subtract(*(_known_mean(part[apart + k] for part in parts) for k in (1, 0)))
+    carried = np.append(0, steps.cumsum())
+    total = np.zeros_like(carried)
+    for part in parts:
+        offsets, lost = part - carried, np.isnan(part)
+        offsets[lost] = np.interp(np.flatnonzero(lost), np.flatnonzero(~lost), offsets[~lost])
+        total += offsets
+    return np.asarray(carried + total * (1 / len(parts)))
+
+
 def mean_of(parts: Sequence[Trace]) -> Trace:
     "The mean of `parts`, wherever any is known. It is not joined where one of them jumps."
     if len(parts) == 1:
         return parts[0]
-    every, linked, seen = map(np.array, zip(*parts, strict=True))
-    there, places = ~np.isnan(every), np.full(every.shape[1], np.nan, np.complex128)
-    at, every = np.flatnonzero(there.any(0)), np.where(there, every, 0)
+    linked, seen = (np.array([part[k] for part in parts]) for k in (1, 2))
+    there = np.array([~np.isnan(part.places) for part in parts])
+    at, places = np.flatnonzero(there.any(0)), np.full(there.shape[1], np.nan, np.complex128)
     if len(at):
-        own, shown = every[:, at], there[:, at]
-        both = shown[:, 1:] & shown[:, :-1]
-        steps = (np.diff(own) * both).sum(0) / both.sum(0).clip(1)
-        steps = np.where(both.any(0), steps, np.diff(own.sum(0) / shown.sum(0)))
-        carried = np.append(0, steps.cumsum())
-        known = ((x, k) for x, k in zip(own, shown, strict=True) if k.any())
-        places[at] = carried + np.mean(
-            [np.interp(at, at[k], (x - carried)[k]) for x, k in known], 0
+        places[at] = _carried(
+            [part.places[at] for part in parts if not np.isnan(part.places).all()]
         )
     jumped = (there[:, :-1] & there[:, 1:] & ~linked[:, :-1]).any(0)
     return Trace(places, linked.any(0) & ~np.append(jumped, False), seen.any(0))
@@ -115,12 +132,14 @@ def smoothed(trace: Trace, sigma: float) -> Trace:
         weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
         for piece in itertools.starmap(slice, trace.pieces()):
             padded = np.pad(places[piece], reach, mode="reflect", reflect_type="odd")
-            places[piece] = np.convolve(padded, weights / weights.sum(), "valid")
+            for axis in (np.real, np.imag):  # apart, as a complex convolution is far slower
+                axis(places)[piece] = np.convolve(axis(padded), weights / weights.sum(), "valid")
     return trace._replace(places=places)
 
 
 def jitter(points: NDArray[Any]) -> float:
     "The SD of the noise in each coordinate of `points` [frames], by their second differences."
-    bends = np.abs(np.diff(points, 2))
+    every = len(points) // 20_000 + 1
+    bends = np.abs(points[:-2:every] - 2 * points[1:-1:every] + points[2::every])
     bends = bends[~np.isnan(bends)]
     return float(np.median(bends) / np.sqrt(12 * np.log(2))) if len(bends) else 0.0

@@ -153,7 +153,8 @@ class _Tables:
     renaming: Mapping[str, str]
     animals: list[pd.DataFrame] = field(default_factory=list)
     bins: list[pd.DataFrame] = field(default_factory=list)
-    bouts: list[tuple[Any, ...]] = field(default_factory=list)
+    behaviors: list[tuple[Any, ...]] = field(default_factory=list)
+    spans: list[Floats] = field(default_factory=list)  # of each, in frames and then in seconds
     searched: list[Searched] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)  # of the rules that were applied
     scales: list[float] = field(default_factory=list)
@@ -193,16 +194,25 @@ class _Tables:
             rows.append(pd.DataFrame({**who, **facts, **more}, part.index).join(part))
 
     def _add_bouts(self, video: Video, found: Mapping[Behavior, Verdict]) -> None:
-        unknown, before = [], len(self.bouts)
+        unknown, count = [], 0
         for (agent, target, rule), (holds, known) in found.items():
             b = Behavior(agent, target, self.names.setdefault(rule, self.renaming.get(rule, rule)))
             unknown.append((*b, runs(~known)))
             names = animal_name(video, agent), animal_name(video, target), video.name
-            seconds = video.clock.seconds(spans := runs(holds)).round(4).tolist()
-            for span, times in zip(spans, seconds, strict=True):
-                self.bouts.append((video.video_id, *b.names, *span, *times, "rule", *names))
-        record = {"behaviors": [one[:3] for one in unknown], "n_bouts": len(self.bouts) - before}
+            self.behaviors.append((video.video_id, *b.names, "rule", *names))
+            spans = np.flatnonzero(np.diff(holds, prepend=False, append=False)).reshape(-1, 2)
+            self.spans.append(np.hstack([spans, video.clock.seconds(spans).round(4)]))
+            count += len(spans)
+        record = {"behaviors": [one[:3] for one in unknown], "n_bouts": count}
         self.searched.append(Searched.of(video, unknown=[u for u in unknown if u[3]], **record))
+
+    def bouts(self) -> pd.DataFrame:
+        names = ["source", "agent_name", "target_name", "video_name"]
+        who = pd.DataFrame(self.behaviors, columns=[*BOUT_COLUMNS[:4], *names])
+        who = who.loc[who.index.repeat([*map(len, self.spans)])].reset_index(drop=True)
+        times = [*BOUT_COLUMNS[4:], "start_s", "stop_s"]
+        when = pd.DataFrame(np.vstack([np.empty((0, 4)), *self.spans]), columns=times)
+        return check_bouts(pd.concat([who[BOUT_COLUMNS[:4]], when, who[names]], axis=1))
 
     def provenance(self, importing: dict[str, Any]) -> Provenance:
         settings = {"immobility": "immobile_cm_s"} | {k: r.setting for k, r in PAIR_RULES.items()}
@@ -338,8 +348,7 @@ def measure(
         tables.doubts[f"Split {opened.split} is measured. Give --split for the others"] += others
     if not tables.animals:
         raise DataError("These videos have objects, but no animal. Check --objects.")
-    columns = [*BOUT_COLUMNS, "start_s", "stop_s", "source", "agent_name", "target_name"]
-    bouts = check_bouts(pd.DataFrame(tables.bouts, columns=[*columns, "video_name"]))
+    bouts = tables.bouts()
     provenance = tables.provenance(reading.model_dump(mode="json", exclude_unset=True))
     attach_provenance(bouts, provenance)
     said += [

@@ -57,9 +57,9 @@ class Movement:
     def _parts(self, mouse: int) -> dict[str, NDArray[Any]]:
         tracks, slot = self.tracks, self.tracks.mice.index(mouse)
         sure = None if tracks.confidence is None else tracks.confidence[:, slot].T
-        points: NDArray[Any] = np.ascontiguousarray(as_complex(tracks)[:, slot].T)
+        points: NDArray[Any] = as_complex(tracks)[:, slot].T
         points = without_unsure(points, sure, self.config.min_confidence)
-        tracked = ~np.isnan(points).all(1)
+        tracked = [not (np.isnan(own[::97]).all() and np.isnan(own).all()) for own in points]
         names = standard_parts(itertools.compress(tracks.bodyparts, tracked))
         return dict(zip(names.values(), itertools.compress(points, tracked), strict=True))
 
@@ -79,7 +79,7 @@ class Movement:
         if "body_center" in own:
             return ["body_center"]
         parts = [part for part in own if not on_tail(part)] or [*own]
-        counts = {part: np.count_nonzero(~np.isnan(own[part])) for part in parts}
+        counts = {part: np.count_nonzero(self.part(mouse, part).seen) for part in parts}
         return [part for part in parts if 10 * counts[part] >= max(counts.values())]
 
     def least_move(self, mouse: int, part: str | None = None) -> float:
@@ -98,7 +98,7 @@ class Movement:
         return self._traces[mouse, part]
 
     def _cleaned(self, mouse: int, part: str) -> Trace:
-        points, config = self._points[mouse][part], self.config
+        points, config = np.ascontiguousarray(self._points[mouse][part]), self.config
         if mouse in self.objects and np.count_nonzero(seen := ~np.isnan(points)) == 1:
             points = points[seen].repeat(len(points))
         stray, gap = self.least_move(mouse, part), config.max_gap_s
@@ -141,10 +141,11 @@ def distance(movement: Movement, mouse: int) -> Floats:
     centre, least = movement.centre(mouse), movement.least_move(mouse)
     steps = np.full(len(centre.places), np.nan)
     for start, stop in centre.pieces():
-        ends = _strides(places := centre.places[start:stop], least)
-        travelled = np.append(0, np.abs(np.diff(places[ends])).cumsum())
-        along = np.append(0, np.abs(np.diff(places)).cumsum())  # shares a stride among its frames
-        steps[start : stop - 1] = np.diff(np.interp(along, along[ends], travelled))
+        ends = np.array(_strides(places := centre.places[start:stop], least))
+        moves, steps[start : stop - 1] = np.abs(np.diff(places)), 0
+        if len(ends) > 1:  # a stride is shared among its frames, as they moved
+            shares = np.abs(np.diff(places[ends])) / np.add.reduceat(moves, ends[:-1]).clip(1e-12)
+            steps[start : stop - 1] = moves * shares.repeat(np.diff(ends))
     return steps
 
 # %% ../../nbs/06_measures/02_movement.ipynb #b189b996
@@ -152,10 +153,9 @@ def velocity(movement: Movement, mouse: int) -> Places:
     "The velocity [frames] of the centre of `mouse`, in complex pixels a second; NaN if unknown."
     centre, times = movement.centre(mouse), movement.times
     half = max(round(movement.config.speed_window_s * movement.clock.fps / 2), 1)
-    found = np.full(len(centre.places), np.nan, np.complex128)
-    for start, stop in centre.pieces():
-        frames = np.arange(start, stop)
-        early, late = np.maximum(frames - half, start), np.minimum(frames + half, stop - 1)
-        lapse = np.maximum(times[late] - times[early], 1e-9)
-        found[start:stop] = (centre.places[late] - centre.places[early]) / lapse
-    return found
+    frames = np.arange(len(centre.places))
+    first = np.maximum.accumulate(np.where(np.roll(centre.joined, 1), 0, frames))
+    last = np.minimum.accumulate(np.where(centre.joined, len(frames), frames)[::-1])[::-1]
+    early, late = np.maximum(frames - half, first), np.minimum(frames + half, last)
+    lapse = times[late] - times[early]
+    return (centre.places[late] - centre.places[early]) * (1 / np.where(lapse > 0, lapse, np.nan))

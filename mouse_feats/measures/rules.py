@@ -64,11 +64,11 @@ def in_zone(movement: Movement, mouse: int, region: Any) -> Verdict:
 
     places, band = movement.centre(mouse).places, movement.config.hysteresis_cm * movement.cm
     band = band if movement.cm > 0 else movement.least_move(mouse) / 2
-    on, deep, near = (
-        intersects_xy(shape, places.real, places.imag)
-        for shape in (region, region.buffer(-band), region.buffer(band))
-    )
-    return _decide(movement, on, deep | ~near, ~np.isnan(places), 0)
+    x, y = places.real, places.imag
+    on, clear = intersects_xy(region, x, y), np.zeros(len(places), bool)
+    clear[on] = intersects_xy(region.buffer(-band), x[on], y[on])
+    clear[~on] = ~intersects_xy(region.buffer(band), x[~on], y[~on])
+    return _decide(movement, on, clear, ~np.isnan(places), 0)
 
 # %% ../../nbs/06_measures/04_rules.ipynb #b6c15b9a
 def _near(movement: Movement, pixels: Floats, line: float) -> Verdict:
