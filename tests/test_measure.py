@@ -123,7 +123,8 @@ def test_seconds_follow_the_timestamps():
     times = np.concatenate([np.arange(300) / 30, 10 + np.arange(100) / 10])
     path = np.where(times < 10, 50 * times, 500 + 10 * (times - 10)) + 0j  # 5 cm/s, then 1 cm/s
     movement = Movement(mice(path), Clock(30, times), 10)
-    assert np.diff(movement.times)[immobility(movement, 1).holds].sum() == pytest.approx(10, abs=0.3)
+    still = immobility(movement, 1).holds
+    assert np.diff(movement.times)[still].sum() == pytest.approx(10, abs=0.3)
 
 
 def test_tables_inside_the_trial(tmp_path):
@@ -294,6 +295,12 @@ def test_a_faulty_zones_file_is_refused_and_kept(tmp_path, text, cause):
     assert path.read_text() == f"# mine\n{text}"
 
 
+def test_an_empty_zones_file_is_refused(tmp_path):
+    (path := tmp_path / "zones.txt").write_text("# to do")
+    with pytest.raises(mf.DataError, match="has no zone"):
+        mf.measure(mice(WALK), fps=30, zones=path)
+
+
 def test_zones_that_fit_nothing_are_warned_of():
     zones = [mf.Zone("a", "circle", ((-99, -99),), 5), mf.Zone("a", "circle", ((0, 0),), 5, "dya")]
     with pytest.warns(mf.DataWarning):
@@ -316,6 +323,8 @@ def test_the_bouts_go_where_any_others_do(tmp_path, monkeypatch, capsys):
     table = table.set_index(["video_id", "animal", "action"])[["observed_s", "percent_time"]]
     assert table.loc[1, "mouse1+mouse2", "proximity"].tolist() == pytest.approx([451 / 30, 100])
     assert table.loc[2, "mouse1+mouse2", "proximity"].tolist() == pytest.approx([601 / 30, 0])
+    ax = mf.plot_ethogram(mf.load_dataset("d")[0], "m/bouts.csv").axes[0]
+    assert {"mouse1 ↔ mouse2", "by rule"} <= {t.get_text() for t in ax.texts + ax.get_legend().texts}
     assert main(["score", "d", "m/bouts.csv", "--json"]) == 0
     said = capsys.readouterr()
     assert json.loads(said.out[said.out.index("{") :])["mean_f1"] == pytest.approx(600 / 1051)
@@ -355,5 +364,6 @@ def test_real_ethovision_zones_and_manual_scoring(shared):
 
 
 def test_real_nose_proximity_against_exploring(shared):
-    found = mf.measure(shared / "data/objects", split="test", rename_actions={"nose_proximity": "explore"})
-    assert mf.score(shared / "data/objects", found.bouts).mean_f1 == pytest.approx(0.74, abs=0.01)
+    data = shared / "data/objects"
+    found = mf.measure(data, split="test", rename_actions={"nose_proximity": "explore"})
+    assert mf.score(data, found.bouts).mean_f1 == pytest.approx(0.74, abs=0.01)

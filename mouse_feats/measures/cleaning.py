@@ -121,8 +121,8 @@ def mean_of(parts: Sequence[Trace]) -> Trace:
         places[at] = _carried(
             [part.places[at] for part in parts if not np.isnan(part.places).all()]
         )
-    jumped = (there[:, :-1] & there[:, 1:] & ~linked[:, :-1]).any(0)
-    return Trace(places, linked.any(0) & ~np.append(jumped, False), seen.any(0))
+    jumped = np.append((there[:, :-1] & there[:, 1:] & ~linked[:, :-1]).any(0), False)
+    return Trace(places, np.where(jumped, False, linked.any(0)), np.asarray(seen.any(0)))
 
 # %% ../../nbs/06_measures/01_cleaning.ipynb #40b412f7
 def smoothed(trace: Trace, sigma: float) -> Trace:

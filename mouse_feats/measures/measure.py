@@ -288,6 +288,14 @@ def _write(found: Measures, out: Path) -> None:
             draft.write_text(f"{found.methods}\n", "utf-8")
 
 
+def _zones(given: PathLike | Sequence[Zone]) -> list[Zone]:
+    if not isinstance(given, str | os.PathLike):
+        return check_zones(given)
+    if not (zones := read_zones(given)):
+        raise DataError(f"{given} has no zone. Give it a line such as: arena 0,0 400,400")
+    return zones
+
+
 def _check_renaming(renaming: Mapping[str, str], zones: Sequence[Zone]) -> None:
     rules = {"immobility", *PAIR_RULES, *(f"in_{name}" for z in zones for name in z.regions())}
     if unknown := sorted({*renaming} - rules):
@@ -331,7 +339,7 @@ def measure(
     config = MeasureConfig.resolve(config, **{k: v for k, v in changes.items() if v is not None})
     if px_per_cm is not None and not 0 < px_per_cm < math.inf:
         raise DataError(f"--px-per-cm is {px_per_cm}. Give the pixels in a centimetre, above 0.")
-    zones = read_zones(zones) if isinstance(zones, str | os.PathLike) else check_zones(zones)
+    zones = _zones(zones)
     _check_renaming(rename_actions := rename_actions or {}, zones)
     if out is not None:
         _check_out(Path(out), overwrite)

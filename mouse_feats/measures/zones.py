@@ -107,7 +107,11 @@ def _fault(zone: Zone) -> str:
 
 # %% ../../nbs/06_measures/03_zones.ipynb #c4b374c9
 _LINE = re.compile(r"(?:(?P<name>[^:=]*)[:=])?\s*(?P<shape>[^\W\d_]+)[\s:]*(?P<rest>.*)")
-_UNITS = {"length": {"cm": 1, "mm": 0.1, "m": 100}, "arena": {"%": 1}, "circle": {"": 1, "px": 1}}
+_UNITS: dict[str, dict[str, float]] = {
+    "length": {"cm": 1, "mm": 0.1, "m": 100},
+    "arena": {"%": 1},
+    "circle": {"": 1, "px": 1},
+}
 
 
 def _parse(text: str, video: str | None) -> Zone:

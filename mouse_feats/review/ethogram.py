@@ -8,6 +8,7 @@ __all__ = ['COLORS', 'PLAIN_TEXT', 'plot_ethogram']
 # %% ../../nbs/08_review/02_ethogram.ipynb #86df649d
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -146,6 +147,9 @@ def plot_ethogram(
     truth = video.bouts() if truth is None else truth
     # The labels in a final table are no predictions, and would seem to agree with themselves.
     true, said = _spans(video, truth), _spans(video, predicted, keep_labels=truth is None)
+    found = None if predicted is None else read_provenance(predicted)
+    rules = found if found and found.source == "rule" else None
+    video = replace(video, undirected=video.undirected.union(rules.undirected)) if rules else video
     looked_for = [video.canonical(behavior) for behavior in video.labeled]
     every = list(dict.fromkeys([*looked_for, *true, *said]))
     actions = list(dict.fromkeys(behavior.action for behavior in every))
@@ -186,7 +190,8 @@ def plot_ethogram(
     if truth is not None:
         keys.append(Patch(color=_pale(_INK), label="labelled"))
     if predicted is not None:
-        keys.append(Line2D([], [], color=_INK, lw=3.5, solid_capstyle="butt", label="predicted"))
+        called = "by rule" if rules else "predicted"
+        keys.append(Line2D([], [], color=_INK, lw=3.5, solid_capstyle="butt", label=called))
     if unscored or any(unknown.values()):
         keys.append(Patch(label="not scored", **_UNSCORED))
     _label_rows(ax, video, groups)

@@ -413,8 +413,8 @@ def score_joined(
     counts, more, notes = _count(joined, videos.subset(kept), actions)
     if counts.empty and by_rule(joined):
         raise DataError(
-            "No rule has the name of a labelled behaviour. Measure again with a name for the one to "
-            "be scored, as in --rename-actions nose_proximity=explore."
+            "No rule has the name of a labelled behaviour. Measure again with a name for the one "
+            "to be scored, as in --rename-actions nose_proximity=explore."
         )
     if counts.empty:
         raise DataError(
