@@ -401,7 +401,7 @@ def test_a_genotype_shows_unchanged(tmp_path):
 def test_only_the_pages_own_script_may_run(tmp_path):
     made = report(OLD / "data", OLD / "bouts.csv", tmp_path / "r.html")
     page = made.page.read_bytes()
-    (script,) = re.findall(rb"<script>(.*?)</script>", page, re.DOTALL)
+    (script,) = re.findall(rb'<script type="module">(.*?)</script>', page, re.DOTALL)
     assert b"script-src 'sha256-%s'" % base64.b64encode(hashlib.sha256(script).digest()) in page
 
 

@@ -7,12 +7,14 @@ __all__ = ['REPORT_VERSION', 'Table', 'Section', 'assets', 'render_page']
 
 # %% ../../nbs/08_review/10_page.ipynb #481bc12c
 import base64
+import gzip
 import hashlib
 import io
 import itertools
+import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from matplotlib.figure import Figure
 from ..data.bouts import Behavior
 from ..data.clock import Clock
 from ..data.spans import Span, without
+from ..data.tables import write_csv
 from .ethogram import COLORS
 from .study import Study, Trial
 
@@ -90,12 +93,20 @@ def _packed(table: Table, places: dict[int, int], folder: str) -> tuple[Any, Any
             *(frame[t].tolist() for t in times),
         ]
     cut = f" The page has the first {_MOST_ROWS:,} of {len(table.frame):,} rows, and the CSV all."
-    shown = {"key": table.key, "title": table.title, "names": names}
+    shown = {"key": table.key, "title": table.title, "names": names, "rows": len(table.frame)}
     shown["link"] = "" if data["clips"] else f"{folder}/{table.key}.csv"
     shown["remark"] = table.remark + cut * (len(table.frame) > _MOST_ROWS)
     return {**shown, "first": list(itertools.islice(zip(*cells, strict=True), _PAGE_ROWS))}, data
 
 # %% ../../nbs/08_review/10_page.ipynb #cf8092eb
+def _packed_csv(table: pd.DataFrame) -> str:
+    write_csv(table, file := io.BytesIO())
+    return base64.b64encode(gzip.compress(file.getvalue(), 6, mtime=0)).decode()
+
+# %% ../../nbs/08_review/10_page.ipynb #e22e1636
+_LEAST_PT = 6.1
+
+
 def _picture(alt: str, figure: Figure) -> dict[str, Any]:
     with (
         matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "report"}),
@@ -104,7 +115,10 @@ def _picture(alt: str, figure: Figure) -> dict[str, Any]:
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(drawn := io.BytesIO(), format="svg", dpi=170, metadata={"Date": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
-    return {"alt": alt, "source": source, "inches": round(figure.get_figwidth(), 2)}
+    sizes = re.findall(rb'<text [^>]*?font(?:-size)?:[^;"]*?([\d.]+)px', drawn.getvalue())
+    inches = round(figure.get_figwidth(), 2)
+    least = round(inches * _LEAST_PT / min(map(float, sizes), default=_LEAST_PT), 2)
+    return {"alt": alt, "source": source, "inches": inches, "least": least}
 
 # %% ../../nbs/08_review/10_page.ipynb #8eab72ff
 def _steps(spans: Sequence[Span], clock: Clock) -> list[int]:
@@ -144,6 +158,9 @@ def _ethogram(study: Study, trial: Trial, names: dict[str, int]) -> dict[str, An
     }
 
 # %% ../../nbs/08_review/10_page.ipynb #1c2a8301
+_SCRIPTS = "dom.js timeline.js filter.js table.js page.js"
+
+
 def assets(layer: str, names: str) -> str:
     "The files `names` of a layer's assets, joined into one. Scripts then need no imports."
     folder = files(f"mouse_feats.{layer}") / "assets"
@@ -154,7 +171,7 @@ def assets(layer: str, names: str) -> str:
 def _fill_template(**values: Any) -> str:
     jinja = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    script = assets("review", "dom.js timeline.js page.js")
+    script = assets("review", _SCRIPTS)
     style = assets("review", "page.css timeline.css")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     template = jinja.from_string(assets("review", "page.html.jinja"))
@@ -162,10 +179,16 @@ def _fill_template(**values: Any) -> str:
 
 # %% ../../nbs/08_review/10_page.ipynb #138ea0c1
 def render_page(
-    study: Study, sections: Sequence[Section], clips: pd.DataFrame, folder: str, **heading: Any
+    study: Study,
+    sections: Sequence[Section],
+    clips: pd.DataFrame,
+    saved: Mapping[str, pd.DataFrame],
+    folder: str,
+    **heading: Any,
 ) -> str:
     """The HTML of `sections`, under a `heading` of `title`, `subtitle`, `facts` and `notes`.
-    `clips` has each one's `behavior` and `link`, and `folder` is the link to the CSV files."""
+    `clips` has each one's `behavior` and `link`. The `saved` tables are CSV files, in the folder
+    that `folder` links to."""
     places = {trial.video.video_id: k for k, trial in enumerate(study.trials)}
     names: dict[str, int] = {}
     data: dict[str, Any] = {"actions": study.actions, "colors": COLORS, "pageRows": _PAGE_ROWS}
@@ -188,7 +211,10 @@ def render_page(
         tables = []
         for table in (table for table in section.tables if len(table.frame)):
             shown, data["tables"][table.key] = _packed(table, places, folder)
+            if table.key in saved:
+                data["tables"][table.key]["csv"] = _packed_csv(saved[table.key])
             tables.append(shown)
         plots = [_picture(*plot) for plot in section.plots]
         parts.append({**section._asdict(), "plots": plots, "tables": tables})
+    data["digest"] = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
     return _fill_template(sections=parts, data=data, version=REPORT_VERSION, **heading)

@@ -160,7 +160,7 @@ def _write(page: Path, html: str, folder: Path, tables: Mapping[str, pd.DataFram
             delete(folder / f"{name}.csv")
         write_json(folder / "report.json", {"tables": sorted(tables)}, "report", REPORT_VERSION)
         for name, table in tables.items():
-            write_table(table.round(6), folder / f"{name}.csv")
+            write_table(table, folder / f"{name}.csv")
         with atomic_file(page) as draft:
             draft.write_bytes(html.encode(errors="replace"))
 
@@ -258,14 +258,16 @@ def report(
         for note in [*lopsided(study, tables["animals"]), *audit_cautions(corrected), *notes]:
             warnings.warn(note, DataWarning, stacklevel=2)
         parts = sections(study, tables, linked, by, bin_seconds)
+        saved = {key: table.round(6) for key, table in tables.items()}
         html = render_page(
             study,
             [*corrected_sections(corrected), *parts, Section("methods", "Methods", methods)],
             linked,
+            saved,
             quote(os.fsencode(folder.name)),
             facts=list(headline(study, tables["videos"])),
             notes=[*cautions(study, tables), *notes],
             **_heading(study, name, file, folder),
         )
-    _write(page, html, folder, tables)
+    _write(page, html, folder, saved)
     return Report(page, folder, tables, methods)

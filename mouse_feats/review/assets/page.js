@@ -1,6 +1,7 @@
-// The report's clip player, tables and ethograms. The data is one block of JSON, and only what is
-// in view becomes elements, so 500 videos open about as fast as five.
+// The report's clip player and ethograms, and the links between them and its tables. The data is
+// one block of JSON, and only what is in view becomes elements, so 500 videos open quickly.
 import {dom, html} from "./dom.js";
+import {breakable, table} from "./table.js";
 import {timeline} from "./timeline.js";
 
 const $ = (selector, root = dom) => root.querySelector(selector);
@@ -17,83 +18,6 @@ function play(clip) {
 film.onerror = () => { $("p", player).hidden = false; };
 player.onclose = () => film.pause();
 player.onclick = event => { if (event.target === player) player.close(); };
-
-// A table's column is a list of distinct texts and a list of indices into it. A filter is matched
-// against the distinct texts once, and every word of it must occur somewhere in a row.
-const collator = new Intl.Collator("en", {numeric: true});
-function makeTable(box) {
-  const {columns, places, clips} = data.tables[box.dataset.table];
-  const every = columns[0].codes.map((_, row) => row), paged = every.length > 20;
-  let order = every, rows = every, page = 0, size = paged ? data.pageRows : 20;
-  const text = (column, row) => column.texts[column.codes[row]];
-
-  function cell(column, row) {
-    const value = text(column, row);
-    if (column.number) {
-      const [, figure, interval = ""] = value.match(/^([^[]*)(.*)$/);
-      return html("td", {class: "number"}, figure, html("small", {}, interval));
-    }
-    if (!column.link) return html("td", {title: value}, value);
-    const onclick = () => {
-      if (clips) return play(data.clips[row]);
-      const [video, start, stop] = places.map(place => place[row]);
-      show(video, start === undefined ? null : [start, stop]);
-      $("#ethograms").scrollIntoView();
-    };
-    return html("td", {title: value}, html("button", {class: "link", onclick}, value));
-  }
-  function draw() {
-    const first = page * size, shown = rows.slice(first, first + size);
-    $("tbody", box).replaceChildren(
-      ...shown.map(row => html("tr", {}, ...columns.map(column => cell(column, row)))));
-    count.textContent = rows.length
-      ? `${first + 1} to ${first + shown.length} of ${rows.length.toLocaleString("en")}`
-      : "No row matches";
-    back.disabled = !page;
-    on.disabled = first + size >= rows.length;
-  }
-  function filter() {
-    const words = input.value.toLowerCase().split(" ").filter(Boolean);
-    const named = columns.filter(column => !column.number);
-    const hits = words.map(word =>
-      named.map(c => c.texts.map(t => t.toLowerCase().includes(word))));
-    rows = order.filter(row => hits.every(hit => named.some((c, k) => hit[k][c.codes[row]])));
-    page = 0;
-    draw();
-  }
-  function sort(column, head) {
-    const sign = head.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-    for (const other of heads) other.removeAttribute("aria-sort");
-    head.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-    const ranks = new Map([...column.texts].sort(collator.compare).map((t, k) => [t, k]));
-    const keys = column.texts.map(t =>
-      column.number ? parseFloat(t.replace(">", "")) : ranks.get(t));
-    order = [...order].sort((a, b) => {
-      const x = keys[column.codes[a]], y = keys[column.codes[b]];
-      return isNaN(x) || isNaN(y) ? isNaN(x) - isNaN(y) : sign * (x - y);
-    });
-    filter();
-  }
-
-  const heads = [...box.querySelectorAll("th")];
-  heads.forEach((head, k) => {
-    head.classList.toggle("number", columns[k].number);
-    head.replaceChildren(html("button", {onclick: () => sort(columns[k], head)}, head.textContent));
-  });
-  const input = html("input",
-    {type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: filter});
-  const count = html("span", {class: "count"});
-  const back = html("button", {onclick: () => { page--; draw(); }}, "Previous");
-  const on = html("button", {onclick: () => { page++; draw(); }}, "Next");
-  if (paged) {
-    $("h3", box).after(input);
-    $(".scroll", box).after(html("div", {class: "bar pager"}, count, back, on));
-  }
-  let kept;
-  addEventListener("beforeprint", () => { kept = [page, size]; page = 0; size = 50; draw(); });
-  addEventListener("afterprint", () => { [page, size] = kept; draw(); });
-  draw();
-}
 
 // Spans come as the milliseconds from one edge to the next, which are short numbers.
 function seconds(steps) {
@@ -123,21 +47,20 @@ const line = timeline({onopen(row, [start, stop]) {
 $("#ethogram").append(line.root);
 
 const chooser = $("#video");
-function show(index, marked = null) {
+function showVideo(index, marked) {
   const length = data.videos[index].seconds;
   const pad = marked && Math.max((marked[1] - marked[0]) / 2, 3);
   const view = marked
     ? [Math.max(marked[0] - pad, 0), Math.min(marked[1] + pad, length)] : [0, length];
   chooser.selectedIndex = index;
+  $("#drawn").replaceChildren(...breakable(data.videos[index].title));
+  $(".mf-rows", line.root).setAttribute("aria-label", `Timeline of ${data.videos[index].title}`);
   $("#previous").disabled = !index;
   $("#next").disabled = index === data.videos.length - 1;
   line.show(ethogram(index, marked), view);
   line.follow(marked?.[0] ?? 0);
 }
 chooser.append(...data.videos.map(video => html("option", {}, video.title)));
-chooser.onchange = () => show(chooser.selectedIndex);
-$("#previous").onclick = () => show(chooser.selectedIndex - 1);
-$("#next").onclick = () => show(chooser.selectedIndex + 1);
 addEventListener("beforeprint", () => {
   const shown = data.videos.length > 30 ? [chooser.selectedIndex] : [...data.videos.keys()];
   $("#printed").replaceChildren(...shown.map(index => {
@@ -145,7 +68,54 @@ addEventListener("beforeprint", () => {
     whole.show(ethogram(index), [0, data.videos[index].seconds]);
     return html("figure", {}, html("h3", {}, data.videos[index].title), whole.root);
   }));
+  if (shown.length < data.videos.length)
+    $("#printed").append(html("p", {}, `This is one of ${data.videos.length} videos.`));
 });
 addEventListener("afterprint", () => $("#printed").replaceChildren());
-show(data.clips.length ? data.clips[0].video : 0);
-dom.querySelectorAll("[data-table]").forEach(makeTable);
+
+// All that a reader has chosen is one `state`, which is kept in the browser's history. Controls and
+// drawings are both set from it, so they agree after Back, Forward and a reload.
+const {history} = globalThis;
+let state = {report: data.digest, video: data.clips[0]?.video ?? 0, views: {}};
+function keep(change, how = "replaceState") {
+  state = {...state, focus: null, ...change};
+  try {
+    history[how](state, "");
+  } catch { /* A sandboxed frame may have no history, and Safari limits how often it is written. */ }
+}
+function choose(video, marked = null, how) {
+  keep({video, marked}, how);
+  showVideo(video, marked);
+}
+chooser.onchange = () => choose(chooser.selectedIndex);
+$("#previous").onclick = () => choose(state.video - 1);
+$("#next").onclick = () => choose(state.video + 1);
+
+function followLink(key, row) {
+  if (data.tables[key].clips) return play(data.clips[row]);
+  const [video, start, stop] = data.tables[key].places.map(place => place[row]);
+  keep({focus: [key, row]});
+  choose(video, start === undefined ? null : [start, stop], "pushState");
+  $("#ethograms").scrollIntoView();
+  $(".mf-rows", line.root).focus({preventScroll: true});
+}
+const tables = Object.fromEntries(Object.entries(data.tables).map(([key, content]) =>
+  [key, table($(`[data-table="${key}"]`), content, data.pageRows, {
+    onlink: row => followLink(key, row),
+    onview(view) {
+      keep({views: {...state.views, [key]: view}});
+      tables[key].show(view);
+    },
+  })]));
+
+function restore() {
+  // A link to a section starts with no state, and a report that was written anew has other rows.
+  if (history.state?.report === data.digest) state = history.state;
+  else keep({});
+  showVideo(state.video, state.marked);
+  for (const key in tables) tables[key].show(state.views[key]);
+  const [key, row] = state.focus ?? [];
+  if (key) setTimeout(() => tables[key].focus(row));  // after the browser has moved it
+}
+addEventListener("popstate", restore);
+restore();
