@@ -324,7 +324,9 @@ def test_the_bouts_go_where_any_others_do(tmp_path, monkeypatch, capsys):
     assert table.loc[1, "mouse1+mouse2", "proximity"].tolist() == pytest.approx([451 / 30, 100])
     assert table.loc[2, "mouse1+mouse2", "proximity"].tolist() == pytest.approx([601 / 30, 0])
     ax = mf.plot_ethogram(mf.load_dataset("d")[0], "m/bouts.csv").axes[0]
-    assert {"mouse1 ↔ mouse2", "by rule"} <= {t.get_text() for t in ax.texts + ax.get_legend().texts}
+    assert {"mouse1 ↔ mouse2", "by rule"} <= {
+        t.get_text() for t in ax.texts + ax.get_legend().texts
+    }
     assert main(["score", "d", "m/bouts.csv", "--json"]) == 0
     said = capsys.readouterr()
     assert json.loads(said.out[said.out.index("{") :])["mean_f1"] == pytest.approx(600 / 1051)

@@ -114,7 +114,7 @@ def mean_of(parts: Sequence[Trace]) -> Trace:
     "The mean of `parts`, wherever any is known. It is not joined where one of them jumps."
     if len(parts) == 1:
         return parts[0]
-    linked, seen = (np.array([part[k] for part in parts]) for k in (1, 2))
+    linked, seen = np.array([p.joined for p in parts]), np.array([p.seen for p in parts])
     there = np.array([~np.isnan(part.places) for part in parts])
     at, places = np.flatnonzero(there.any(0)), np.full(there.shape[1], np.nan, np.complex128)
     if len(at):

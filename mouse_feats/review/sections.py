@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from ..core.errors import listed
-from ..data.presence import by_model
+from ..data.presence import by_model, by_rule
 from .groups import MEASURES
 from .methods import counted, simulated, tests_used, unwatched
 from .page import Section, Table
@@ -57,7 +57,7 @@ def cautions(study: Study, tables: _Tables) -> Iterator[str]:
     yield from unwatched(study)
     if study.joined.edited:
         yield "The bouts were edited after prediction, so they are not the model's alone."
-    if study.scored and len(study.bouts) and not by_model(study.joined):
+    if study.scored and len(study.bouts) and not (by_model(study.joined) or by_rule(study.joined)):
         yield "Scores and bias assume that these videos were not trained on. The bouts do not say."
     if "groups" in tables:
         animals = tables["animals"]
