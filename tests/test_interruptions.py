@@ -19,6 +19,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -72,6 +73,9 @@ CASES = {
         "../../none.csv",
         f"{BOUTS} --overwrite",
         "import ../../old/pose --fps 30 --labels out/x --out read",
+    ),
+    "export-nwb": Case(
+        f"export {DATA} --to nwb --out out/x", "../../none.csv", f"{BOUTS} --overwrite"
     ),
     "check": Case("check --swaps-out out/x.csv", DATA, f"{DATA} --overwrite"),
     "train": Case(f"train {DATA} --config ../../train.toml --out out/x", *TRAINING, PREDICT),
@@ -279,6 +283,11 @@ def results(folder):
         name = path.relative_to(folder / "out").as_posix()
         if path.is_file() and not re.search(NO_RESULT, name):
             content = re.sub(rb"\d{4}-\d\d-\d\dT[\d:]+", b"", path.read_bytes())
+            if path.suffix == ".nwb":  # each has identifiers of its own
+                with h5py.File(path) as file:
+                    content = str(
+                        {k: v["stop_time"][:] for k, v in file["intervals"].items()}
+                    ).encode()
             found[name] = hashlib.sha256(content).hexdigest()
     return found
 

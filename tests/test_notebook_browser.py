@@ -13,6 +13,7 @@ from mouse_feats.data.clip_lists import clips_in, read_clip_list
 from mouse_feats.data.spans import common_spans, merge_spans
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
+from mouse_feats.measures.zones import read_zones
 from mouse_feats.video.encode import write_video
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -302,3 +303,91 @@ def test_three_rounds_from_no_labels(lab, tmp_path):
         for behavior in video.looks_for:
             true = truth[video.video_id].get(behavior, [])
             assert said.get(behavior, []) == common_spans(true, video.scored_for(behavior))
+
+
+def test_zones_and_a_length_are_drawn_saved_and_measured(person, film, tmp_path):
+    # The film's 320 x 240 pixels are twice as wide as high, so the dataset's are 640 x 240.
+    xy = np.zeros((240, 1, 1, 2), np.float32) + np.float32([200, 150])
+    xy[120:, ..., 0] = 440
+    xy += np.random.default_rng(0).random(xy.shape, np.float32)
+    row = {"lab_id": "A", "frames_per_second": 30, "video_path": str(film), "pixel_aspect": 2}
+    both = [Recording(row | {"video_id": k}, Tracks(xy + k, (1,), ("nose",))) for k in (1, 2)]
+    videos, path, page = write_dataset(tmp_path / "wide", both), tmp_path / "zones.txt", person.page
+    given = f"{str(videos.root)!r}, zones={str(path)!r}"
+
+    def show(more=""):
+        person.lab.command("notebook:clear-all-cell-outputs")
+        person.lab.show(f"import mouse_feats as mf\nmf.view({given}{more})")
+        person.sees(0)
+
+    def on_page(x, y):
+        box = person.canvas.bounding_box()
+        return box["x"] + box["width"] * x / 640, box["y"] + box["height"] * y / 240
+
+    def drag(start, stop):
+        page.mouse.move(*on_page(*start))
+        page.mouse.down()
+        page.mouse.move(*on_page(*stop), steps=2)
+        page.mouse.up()
+
+    def enter(text, note):
+        page.keyboard.type(f"{text}\n")
+        expect(person.note).to_contain_text(note)
+
+    def pick(shape):
+        page.get_by_role("button", name=shape, exact=True).click()
+
+    show()
+    pick("Arena")
+    drag((20, 20), (620, 220))
+    pick("Polygon")
+    for corner in ((150, 100), (250, 100), (200, 200), (150, 100)):
+        page.mouse.click(*on_page(*corner))
+    enter("<i>nest", "all videos: <i>nest: polygon")
+    pick("Length")
+    drag((100, 30), (500, 30))
+    enter("40", "40 cm")
+    pick("Circle")
+    page.get_by_label("Applies to").select_option("own")
+    fingers = page.context.new_cdp_session(page)
+    for kind, places in (("Start", [400]), ("Move", [415]), ("Move", [430]), ("End", [])):
+        points = [dict(zip("xy", on_page(x, 150), strict=True)) for x in places]
+        fingers.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    expect(person.note).to_contain_text("for video 1: circle1")
+    enter("<i>nest,", "Not saved")
+    page.get_by_label("Name").select_text()
+    enter("cup", "for video 1: cup")
+    drag((400, 150), (440, 150))
+    expect(person.note).to_contain_text(re.compile("circle 4[34]"))
+    page.get_by_label("Zone", exact=True).select_option(label="arena")
+    pick("Delete")
+    expect(person.note).to_contain_text("Deleted")
+
+    nest, _, cup = read_zones(path)
+    np.testing.assert_allclose(nest.points, [(150, 100), (250, 100), (200, 200)], atol=1)
+    np.testing.assert_allclose([*cup.points[0], cup.size], [440, 150, 30], atol=1.5)
+    animals = mf.measure(videos, zones=path, progress=False).animals
+    np.testing.assert_allclose(animals["px_per_cm"], 10, atol=0.05)
+    np.testing.assert_allclose(
+        animals[["in_<i>nest_s", "in_cup_s"]], [[4, 4], [4, np.nan]], atol=0.3
+    )
+
+    show(f", bouts=mf.measure({given}, progress=False).bouts")
+    expect(person.find("timeline")).to_contain_text("in_cup")
+    expect(person.find("zones text")).to_have_text(["<i>nest", "cup", "40 cm"])
+    person.find("play").click()
+    expect(person.canvas).to_have_attribute("data-frame", re.compile(r"\d\d"))
+    page.get_by_label("Video", exact=True).select_option("2")
+    expect(person.find("zones text")).to_have_text(["<i>nest", "40 cm"])
+
+    # With no film, the picture is the tracks' 2200 to 2441 with 8% around, shrunk to the window.
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30}
+    write_dataset(
+        tmp_path / "bare", [Recording(row, Tracks(xy[..., [0, 0]] + 2000, (1,), ("nose",)))]
+    )
+    given = f"{str(tmp_path / 'bare')!r}, zones={str(path := tmp_path / 'new' / 'zones.txt')!r}"
+    show()
+    pick("Circle")
+    drag((160, 60), (200, 60))
+    expect(person.note).to_contain_text("Saved")
+    np.testing.assert_allclose(read_zones(path)[0].points, [(2250.6, 2250.6)], atol=1)

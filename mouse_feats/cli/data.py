@@ -82,12 +82,13 @@ def _add_check(commands: Commands) -> None:
 
 # %% ../../nbs/14_cli/02_data.ipynb #40b43729
 def _export(args: Namespace) -> None:
-    "Write bouts as a BORIS project or per-frame tables, to correct and import again."
+    "Write bouts as a BORIS project or per-frame tables, to correct; or as NWB files."
     from mouse_feats.formats.exporter import export_bouts
 
     flags = given(args, "to split overwrite include_labelled")
     paths = export_bouts(args.dataset, args.bouts, args.out, **flags)
-    print(f"Wrote {paths[0]}." if len(paths) == 1 else f"Wrote {len(paths)} tables to {args.out}.")
+    several = f"{len(paths)} {'files' if args.to == 'nwb' else 'tables'} to {args.out}"
+    print(f"Wrote {paths[0] if len(paths) == 1 else several}.")
 
 
 def _add_export(commands: Commands) -> None:
@@ -95,8 +96,8 @@ def _add_export(commands: Commands) -> None:
     add = add_command(commands, "export", _export, example, "overwrite", split="test").add_argument
     add("dataset", metavar="DATASET", help="the videos that the bouts are in")
     add("bouts", metavar="BOUTS.csv", help="what predict wrote, any bouts file, or a list of clips")
-    to = "one BORIS project (default), or a table of 0 and 1 for each video"
-    add("--to", choices=["boris", "frames"], help=to)
+    to = "one BORIS project (default), or for each video a table of 0 and 1 or an NWB file"
+    add("--to", choices=["boris", "frames", "nwb"], help=to)
     add("--out", metavar="DIR", required=True, help="the folder to write to")
     text = "write predictions for labelled videos too (default: their labels are kept)"
     add("--include-labelled", action="store_true", help=text)

@@ -199,6 +199,8 @@ class Scene:
         if film is not None:
             self.n_frames = len(film)
             self._corner, extent = np.zeros(2), np.array(film.size[::-1])
+        #: The picture's left, top, width and height in the dataset's pixels, which are square.
+        self.bounds = (np.array([self._corner, extent]) * [aspect, 1]).ravel().tolist()
         shown = extent * np.array([aspect, 1])
         shown *= np.clip(shown.max(), _NARROWEST, widest) / shown.max()
         width, height = (max(2 * round(side / 2), 2) for side in shown.tolist())

@@ -7,6 +7,7 @@ __all__ = ['view', 'annotate']
 
 # %% ../../nbs/12_workbench/06_opening.ipynb #9aac9e40
 import contextlib
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
@@ -44,6 +45,7 @@ def view(
     *,
     video: int | str | None = None,
     frame: int = 0,
+    zones: PathLike | None = None,
     films: PathLike | Sequence[PathLike] = (),
     split: str | None = None,
     **importing: Any,
@@ -52,10 +54,14 @@ def view(
 
     `videos` is a dataset, its folder, one of its videos, pose files, or `Tracks`; the last two are
     read with `importing`, such as `fps`, and pose files are shown on their `films`. It opens at
-    `frame` of `video`, an id or a name, and both can be read and set on the player."""
+    `frame` of `video`, an id or a name, and both can be read and set on the player. `zones` is a
+    zones file for `measure`, which need not exist yet: it is shown, and drawn into."""
     import_extra("anywidget", "notebook")
     from mouse_feats.workbench.player import Player
+    from mouse_feats.workbench.zoning import ZonePlayer
 
+    if not isinstance(zones, str | os.PathLike | None):
+        raise DataError("Give `zones` as the name of a file, such as zones='zones.txt'.")
     importing |= {"videos": films} if films else {}
     with contextlib.ExitStack() as files:
         whole = load_dataset(videos.root, videos.split) if isinstance(videos, Video) else videos
@@ -63,7 +69,8 @@ def view(
         joined = None if bouts is None else join_bouts(opened, bouts)
         with_bouts = joined.bouts["video_id"].tolist() if joined else []
         first = videos if isinstance(videos, Video) else next(iter(with_bouts), None)
-        player = Player(opened, joined, _run(run), first if video is None else video)
+        shown = opened, joined, _run(run), first if video is None else video
+        player = Player(*shown) if zones is None else ZonePlayer(*shown, zones)
         player.frame = frame
         player.resources.push(files.pop_all())
     return player

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import anywidget
 import traitlets
-from PIL.Image import Quantize
+from PIL.Image import Image, Quantize
 
 from ..core.errors import DataError, DataWarning
 from ..data.additions import action_kinds
@@ -163,12 +163,15 @@ class Player(_Placed):
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
         self._read_for([self.frame])
         scene = self._scene()
-        frame = self._reel.picture(self.frame, scene["pairs"][0][:2])
+        frame = self._picture(scene["pairs"][0][:2])
         caption = f"Frame {self.frame}. {self._reel.remark}"
         picture = still(frame, scene["rows"], self._reel.video.n_frames, caption)
         return data | {
             "image/png": encoded(picture.quantize(128, Quantize.FASTOCTREE), "png")
         }, metadata
+
+    def _picture(self, pair: Sequence[int]) -> Image:
+        return self._reel.picture(self.frame, pair)
 
     def _says(self) -> Said:
         if (key := (self.video.video_id, id(self.run))) not in self._said:

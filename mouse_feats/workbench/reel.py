@@ -78,6 +78,7 @@ class Reel:
         even = np.abs(times - edges / video.fps).max() < 0.002
         facts = {"key": str(video.video_id), "frames": video.n_frames, "fps": video.fps}
         facts |= {"size": self._scene.size, "film": self._scene.film is not None}
+        facts["bounds"] = self._scene.bounds
         return facts | {"edges": self.edges, "times": None if even else times.round(5).tolist()}
 
     def frames(self, numbers: Sequence[int]) -> list[bytes]:
