@@ -341,9 +341,9 @@ def _write_sessions(joined: Joined, scored: list[_Scored], paths: list[Path]) ->
     gaps: dict[str, list[str]] = {}
     with written_together():
         for one, path in zip(scored, paths, strict=True):
-            for gap in write_nwb(joined, one.video, one.known, path):
-                gaps.setdefault(gap, []).append(one.name)
-    if said := [f"{gap}, in {listed(names)}." for gap, names in gaps.items()]:
+            lacking = ". ".join(write_nwb(joined, one.video, one.known, path))
+            gaps.setdefault(lacking, []).append(path.name)
+    if said := [f"In {listed(names)}: {gap}." for gap, names in gaps.items() if gap]:
         way_out = "Give these facts as columns of the dataset's table, as with `import --facts`."
         warnings.warn(" ".join([*said, way_out]), DataWarning, stacklevel=3)
     return paths
