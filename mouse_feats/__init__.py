@@ -62,10 +62,16 @@ if TYPE_CHECKING:
     from mouse_feats.review.clips import cut_clips as cut_clips
     from mouse_feats.review.ethogram import plot_ethogram as plot_ethogram
     from mouse_feats.review.groups import compare_groups as compare_groups
+    from mouse_feats.review.maps import occupancy_maps as occupancy_maps
+    from mouse_feats.review.maps import plot_occupancy as plot_occupancy
+    from mouse_feats.review.maps import plot_tracks as plot_tracks
     from mouse_feats.review.measures import animal_table as animal_table
     from mouse_feats.review.measures import pair_table as pair_table
+    from mouse_feats.review.plots import plot_action as plot_action
     from mouse_feats.review.report import report as report
     from mouse_feats.review.study import load_study as load_study
+    from mouse_feats.review.transitions import plot_transitions as plot_transitions
+    from mouse_feats.review.transitions import transition_table as transition_table
     from mouse_feats.scoring.agreement import agree as agree
     from mouse_feats.scoring.kaggle import mabe_score as mabe_score
     from mouse_feats.scoring.scores import score as score
@@ -152,6 +158,9 @@ _TASKS = {
         "review.report": "report",
         "review.study": "load_study",
         "review.measures": "animal_table pair_table",
+        "review.plots": "plot_action",
+        "review.maps": "plot_tracks occupancy_maps plot_occupancy",
+        "review.transitions": "transition_table plot_transitions",
         "review.groups": "compare_groups",
         "formats.exporter": "export_bouts",
     },

@@ -27,6 +27,7 @@ from mouse_feats.core.files import (
 )
 from .data.dataset import load_dataset
 from .data.simulate import simulate_dataset
+from .measures.measure import measure
 from .review.clips import cut_clips
 from .review.ethogram import plot_ethogram
 from .review.report import report
@@ -59,7 +60,8 @@ def _perform(folder: Path, config: TrainConfig, device: torch.device, progress: 
     surest = bouts.sort_values("confidence", ascending=False).drop_duplicates("action").head(3)
     cut_clips(unseen, surest, folder / "clips", pad_seconds=0.5, progress=progress)
     page = folder / "report.html"
-    report(unseen, folder / "bouts.csv", page, compare="condition", progress=progress)
+    measured = measure(unseen, folder / "measures", progress=progress)
+    report(unseen, [folder / "bouts.csv", measured], page, compare="condition", progress=progress)
     return score(unseen, bouts)
 
 # %% ../nbs/13_demo.ipynb #6ea7916f

@@ -437,7 +437,7 @@ def test_a_comparison_measures_no_animal_again(tmp_path, monkeypatch):
     made = report(videos, bouts, tmp_path / "report.html", compare="dose")
     assert len(calls) == 2 * len(videos)  # over the trial, and in bins
     for name, frame in expected.items():
-        pd.testing.assert_frame_equal(made.tables[name], frame)
+        pd.testing.assert_frame_equal(made.tables[name][frame.columns], frame)
 
 
 def page_data(page):
@@ -498,6 +498,8 @@ def test_only_an_earlier_report_is_replaced_and_only_whole(tmp_path, monkeypatch
         "pairs",
         "videos",
         "uncertain",
+        "transitions",
+        "occupancy",
         "mine",
     }
 

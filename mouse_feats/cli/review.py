@@ -12,14 +12,16 @@ from .options import POSE_FLAGS, Commands, add_command, add_flag, given
 
 # %% ../../nbs/14_cli/05_review.ipynb #87115711
 def _report(args: Namespace) -> None:
-    "Write one HTML page of results per animal and group, and its tables as CSV."
+    "Write one HTML page of results per animal and group, its tables, and its figures."
     from mouse_feats.review.report import report
+    from mouse_feats.review.sources import holds_bouts
 
     flags = given(
-        args, "split compare reference cage bin_seconds run clips actions undirected films"
+        args, "split compare reference cage bin_seconds run measures clips actions undirected films"
     )
     paths = [args.dataset, args.bouts, *args.more]
-    print(report(paths[:-1], paths[-1], args.out, **flags, **given(args, POSE_FLAGS)))
+    first = next((k for k in range(1, len(paths)) if holds_bouts(paths[k])), -1)
+    print(report(paths[:first], paths[first:], args.out, **flags, **given(args, POSE_FLAGS)))
 
 
 def _clips(args: Namespace) -> None:
@@ -39,9 +41,9 @@ def _add_report(commands: Commands) -> None:
     add = parser.add_argument
     text = "the dataset that the bouts are in, or the pose files or folders that were predicted"
     add("dataset", metavar="DATASET|POSE...", help=text)
-    add("bouts", metavar="BOUTS.csv", help="what predict wrote, or any bouts file")
+    add("bouts", metavar="BOUTS.csv", help="what predict or measure wrote, both, or any bouts file")
     add("more", nargs="*", default=(), help=SUPPRESS)  # with several pose files, the bouts are last
-    text = "the page to write; its tables go into REPORT_tables, beside it"
+    text = "the page to write; REPORT_tables and REPORT_figures go beside it"
     add("--out", metavar="REPORT.html", required=True, help=text)
     text = "group animals by a column or two, as in genotype,sex; sex stands for mouse1_sex..."
     add("--compare", metavar="COLUMN", help=text)
@@ -54,6 +56,7 @@ def _add_report(commands: Commands) -> None:
     add_flag(parser, "undirected")
     text = "the pose files' videos, if predict was given them"
     add("--videos", dest="films", metavar="FILE", nargs="+", action="extend", help=text)
+    add("--measures", metavar="DIR", help="the folder that measure wrote, to add its results")
     add("--run", metavar="RUN", help="the model, if the bouts have lost their .run.json file")
     add("--clips", metavar="DIR", help="clips to link (default: clips, beside the page or bouts)")
 

@@ -76,6 +76,8 @@ class Provenance(Config):
     counted: dict[int, Identity] = Field(default={}, description="The videos of those counts")
     known_animals: str = Field(default="", description="What to say with those counts, if anything")
     importing: dict[str, Any] = Field(default={}, description="How pose files are to be read")
+    zones: list[dict[str, Any]] = Field(default=[], description="Those that rules were given")
+    px_per_cm: float | None = Field(default=None, description="The scale that they were given")
     videos: list[Searched] = []
     bouts_sha256: str = Field(default="", description="Of the bouts as they were predicted")
 

@@ -226,6 +226,8 @@ class _Tables:
                 names[k] for k, rule in PAIR_RULES.items() if rule.undirected and k in names
             ],
             importing=importing,
+            zones=[vars(zone) for zone in self.zones],
+            px_per_cm=self.px_per_cm,
             videos=self.searched,
         )
 

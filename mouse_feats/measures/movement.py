@@ -82,6 +82,11 @@ class Movement:
         counts = {part: np.count_nonzero(self.part(mouse, part).seen) for part in parts}
         return [part for part in parts if 10 * counts[part] >= max(counts.values())]
 
+    def rough_centre(self, mouse: int) -> Places:
+        "The mean of the `body` as it was tracked, with no cleaning, in the frames that have any."
+        points = np.array([self._points[mouse][part] for part in self.body(mouse)])
+        return np.asarray(np.nanmean(points[:, ~np.isnan(points).all(0)], 0))
+
     def least_move(self, mouse: int, part: str | None = None) -> float:
         "Pixels within which `part`, or the centre, may seem to move by jitter alone."
         own = [jitter(self._points[mouse][p]) for p in ([part] if part else self.body(mouse))]

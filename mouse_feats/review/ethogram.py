@@ -25,7 +25,7 @@ from ..core.files import PathLike
 from ..core.plotting import figure_of, new_axes
 from ..data.bouts import Behavior, no_bouts, read_bouts
 from ..data.dataset import Dataset
-from ..data.facts import animal_name, is_simulated, short_text
+from ..data.facts import animal_name, is_simulated, short_names, short_text
 from ..data.join import claimed_videos, find_video, from_source, join_bouts
 from ..data.provenance import attach_provenance, read_provenance
 from ..data.spans import Span, without
@@ -51,7 +51,7 @@ def _pale(color: str) -> tuple[float, float, float]:
 
 
 def _who(video: Video, behavior: Behavior) -> str:
-    agent, target = (short_text(animal_name(video, m)) for m in behavior[:2])
+    agent, target = short_names(animal_name(video, m) for m in behavior[:2])
     if behavior.agent == behavior.target:
         return agent
     return f"{agent} {'↔' if behavior.action in video.undirected else '→'} {target}"
@@ -60,7 +60,7 @@ def _who(video: Video, behavior: Behavior) -> str:
 def _label_rows(ax: Axes, video: Video, groups: Sequence[dict[Behavior, float]]) -> None:
     "Actions as ticks, each group's animals to the left of them, and a rule between groups."
     places = [y for group in groups for y in group.values()]
-    names = [short_text(behavior.action) for group in groups for behavior in group]
+    names = short_names(behavior.action for group in groups for behavior in group)
     ax.set_yticks(places, names, fontsize=_SIZE, **PLAIN_TEXT)
     font, measure = FontProperties(size=_SIZE), TextToPath().get_text_width_height_descent
     indent = 14 + max((measure(name, font, ismath=False)[0] for name in set(names)), default=0)
@@ -85,10 +85,10 @@ def _label_rows(ax: Axes, video: Video, groups: Sequence[dict[Behavior, float]])
 
 def _frame(ax: Axes, video: Video, keys: Sequence[Patch | Line2D]) -> None:
     "The title, the legend and the time axis."
-    name = short_text(video.fact("video_name") or f"Video {video.video_id}", 40)
+    name = short_text(video.fact("video_name") or f"Video {video.video_id}", 120)
     simulated = " (simulated)" if is_simulated(video) else ""
     title = f"{name}, {short_text(video.lab_id)}{simulated}"
-    ax.set_title(title, loc="left", fontsize=10, **PLAIN_TEXT)
+    ax.set_title(title, loc="left", fontsize=10, pad=6 if len(title) < 50 else 22, **PLAIN_TEXT)
     if keys:
         style: dict[str, Any] = {"frameon": False, "fontsize": _SIZE, "borderaxespad": 0}
         ax.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, **style)

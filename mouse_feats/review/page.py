@@ -13,17 +13,16 @@ import io
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..core.plotting import figure_file
 from ..data.bouts import Behavior
 from ..data.clock import Clock
 from ..data.spans import Span, without
@@ -108,14 +107,9 @@ _LEAST_PT = 6.1
 
 
 def _picture(alt: str, figure: Figure) -> dict[str, Any]:
-    with (
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "report"}),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(drawn := io.BytesIO(), format="svg", dpi=170, metadata={"Date": None})
-    source = "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
-    sizes = re.findall(rb'<text [^>]*?font(?:-size)?:[^;"]*?([\d.]+)px', drawn.getvalue())
+    drawn = figure_file(figure, "svg")
+    source = "data:image/svg+xml;base64," + base64.b64encode(drawn).decode()
+    sizes = re.findall(rb'<text [^>]*?font(?:-size)?:[^;"]*?([\d.]+)px', drawn)
     inches = round(figure.get_figwidth(), 2)
     least = round(inches * _LEAST_PT / min(map(float, sizes), default=_LEAST_PT), 2)
     return {"alt": alt, "source": source, "inches": inches, "least": least}

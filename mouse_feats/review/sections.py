@@ -7,16 +7,26 @@ __all__ = ['headline', 'cautions', 'sections']
 
 # %% ../../nbs/08_review/11_sections.ipynb #ca764299
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import pandas as pd
 
 from ..core.errors import listed
 from ..data.presence import by_model, by_rule
 from .groups import MEASURES
+from .maps import Occupancy
 from .methods import counted, simulated, tests_used, unwatched
 from .page import Section, Table
+from mouse_feats.review.panel_sections import (
+    action_figures,
+    movement_section,
+    panel_figures,
+    places_section,
+    transitions_section,
+)
 from mouse_feats.review.plots import (
+    MOVEMENT,
     plot_animals,
     plot_confusions,
     plot_effects,
@@ -55,9 +65,11 @@ def cautions(study: Study, tables: _Tables) -> Iterator[str]:
     yield from study.doubts
     yield from unlike_cautions(study, tables["animals"])
     yield from unwatched(study)
-    if study.joined.edited:
+    if study.joined.edited and not by_rule(study.joined):
         yield "The bouts were edited after prediction, so they are not the model's alone."
-    if study.scored and len(study.bouts) and not (by_model(study.joined) or by_rule(study.joined)):
+    if study.rules and study.rules.joined.edited:
+        yield "The rules' bouts were edited, so they no longer follow the stated rules alone."
+    if study.scored and len(study.bouts) and not by_model(study.joined):
         yield "Scores and bias assume that these videos were not trained on. The bouts do not say."
     if "groups" in tables:
         animals = tables["animals"]
@@ -91,6 +103,7 @@ def _amounts(tables: _Tables, bin_seconds: float) -> Iterator[Section]:
         return
     group = "Group: group | " * ("group" in animals)
     who = f"Video: video_name | Animal: name | Id: animal_id | {group}Action: action"
+    who += " | Source: source" * (animals["source"].nunique() > 1)
     remark = (
         "A latency is the time watched before the first bout, and > marks one with no bout. An "
         "action that was not looked for has no row. One with no agent has a row for each pair. "
@@ -102,8 +115,12 @@ def _amounts(tables: _Tables, bin_seconds: float) -> Iterator[Section]:
         "Animals",
         "What each animal did in its trial. A dot is one animal in one video, and a bar the mean.",
         [
-            (f"{name} by action", plot_animals(dots, name))
-            for name in ("percent_time", "mean_length_s")
+            *(
+                [("Time by action", plot_animals(dots))]
+                if group
+                else action_figures("Time by action", dots, "percent_time")
+            ),
+            ("Mean length by action", plot_animals(dots, "mean_length_s")),
         ],
         [Table("animals", "Per animal and action", animals, f"{who} | {_AMOUNTS}", remark)],
     )
@@ -115,7 +132,7 @@ def _amounts(tables: _Tables, bin_seconds: float) -> Iterator[Section]:
         "time",
         "Over time",
         f"Bins of {bin_seconds:g} s: the mean over animals, and its standard error.{some}",
-        [(f"{action} over time", plot_time_course(bins, action)) for action in actions],
+        [*panel_figures("Actions over time", actions, partial(plot_time_course, bins), 2.33, 2.1)],
         [Table("bins", "Per time bin", bins, columns, remark)],
     )
     if len(pairs):
@@ -129,7 +146,7 @@ def _amounts(tables: _Tables, bin_seconds: float) -> Iterator[Section]:
             "pairs",
             "Who to whom",
             f"Each pair's share of the time watched. Plots show the mean over videos.{some}",
-            [(f"{action} by agent and target", plot_pairs(pairs, action)) for action in actions],
+            [*panel_figures("Agents and targets", actions, partial(plot_pairs, pairs), 3.4, 2.7)],
             [Table("pairs", "Per agent and target", shown, columns)],
         )
 
@@ -150,7 +167,8 @@ def _groups(tables: _Tables, column: str) -> Section:
         effects["test"].notna(), "none: " + effects["no_test"].fillna("").astype(str)
     )
     shown = pd.concat(
-        shown[shown["measure"] == name].assign(measure=label) for name, label in MEASURES.items()
+        shown[shown["measure"] == name].assign(measure=label)
+        for name, label in (MEASURES | MOVEMENT).items()
     )
     term = "Effect of: term | " * (effects["term"].nunique() > 1)
     columns = f"Action: action | Measure: measure | {term}Group: group | n: n s | Mean: mean s"
@@ -167,8 +185,13 @@ def _groups(tables: _Tables, column: str) -> Section:
         "groups",
         "Groups",
         f"By {column}, against {reference}, with 95% intervals. A dot is one animal, however many "
-        f"videos it is in, or one pair if the action has no agent. {' '.join(tests_used(effects))}",
-        [("Time by group", plot_animals(units)), ("Effect sizes", plot_effects(effects))],
+        f"videos it is in, or one pair if the action has no agent. A cross is the mean and "
+        f"its standard error. {' '.join(tests_used(effects))}",
+        [
+            *action_figures("Time by group", units, "percent_time"),
+            *action_figures("Bout rate by group", units, "bouts_per_min"),
+            ("Effect sizes", plot_effects(effects)),
+        ],
         [Table("groups", "Differences", shown, f"{columns} | Bias: bias s", remark)],
     )
 
@@ -198,6 +221,9 @@ def _accuracy(study: Study, tables: _Tables) -> Section:
         text += "The command agree compares two people's labels."
         edits = _disagreements(study, tables, "Differences from the dataset's labels")
         return Section("accuracy", "Accuracy", text, (), edits)
+    if by_rule(study.joined):
+        text = "These bouts follow stated rules. To compare a rule with labels, "
+        return Section("accuracy", "Accuracy", f"{text}use the command score.")
     if study.joined.keeps_labels:
         text = "These bouts hold people's labels, and so are not scored against them. For the "
         text += "model's accuracy, report on bouts that were predicted without --keep-labels."
@@ -250,12 +276,23 @@ def _label_next(study: Study, stretches: pd.DataFrame) -> Section:
 
 # %% ../../nbs/08_review/11_sections.ipynb #ddc8246e
 def sections(
-    study: Study, tables: _Tables, clips: pd.DataFrame, column: str | None, bin_seconds: float
+    study: Study,
+    tables: _Tables,
+    clips: pd.DataFrame,
+    column: str | None,
+    bin_seconds: float,
+    maps: Sequence[Occupancy],
 ) -> Iterator[Section]:
     "The sections of a report on `tables`, which are named as their CSV files are."
     if column is not None:
         yield _groups(tables, column)
     yield from _amounts(tables, bin_seconds)
+    if "movement" in tables:
+        yield movement_section(tables["movement"], tables.get("movement_units"))
+    if maps:
+        yield places_section(study, tables["animals"], maps)
+    if len(tables["transitions"]):
+        yield transitions_section(tables["transitions"])
     videos = "Video: video_name | Lab: lab_id | Labelled: labelled | To the model: model"
     videos += " | Trial from (s): trial_start_s .1f | To (s): trial_stop_s .1f | Animals: animals d"
     videos += " | Watched (s): observed_s .1f | Tracked: coverage .1% | Bouts: bouts d"
@@ -272,5 +309,5 @@ def sections(
     )
     if "unlike" in tables:
         yield unlike_section(tables["unlike"])
-    yield _accuracy(study, tables)
+    yield _accuracy(study.sources[0], tables)
     yield _label_next(study, tables["uncertain"])
