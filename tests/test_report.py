@@ -358,7 +358,7 @@ def test_a_model_watches_a_pair_only_while_both_are_there(tmp_path):
     bins = made.tables["bins"].query("animal == 'mouse2'")
     assert cells(bins, "bin_start_s", "observed_s") == [[20, 20], [40, 20], [80, 10]]
     assert "an animal was absent, in 1 video" in made.methods
-    assert page_data(made.page)["videos"][0]["rows"][0][4] == [0, 20e3, 40e3, 20e3, 10e3, 10e3]
+    assert page_data(made.page)["videos"][0]["rows"][0][2]["absent"] == [0, 20e3, 40e3, 20e3, 10e3, 10e3]
 
 
 def test_an_animal_is_absent_while_its_points_are_below_the_models_cut_off(tmp_path):
@@ -382,7 +382,7 @@ def test_seconds_are_the_films(tmp_path):
     assert tables["bins"]["total_s"].tolist()[:4] == [0.5, 0.5, 0, 0]
     assert_allclose(cells(tables["disagreements"], "start_s", "stop_s", "seconds"), [[7, 9, 2]])
     assert_allclose(tables["confusions"]["seconds"], [2, 1])
-    assert page_data(made.page)["videos"][0]["rows"][0][2] == [6000, 1000]
+    assert page_data(made.page)["videos"][0]["rows"][0][2]["bout"] == [6000, 1000]
     stretch = uncertain_table(load_study(videos, bouts), seconds=2)
     assert cells(stretch, "start_frame", "stop_frame") == [[60, 70]]
 

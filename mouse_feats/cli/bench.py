@@ -115,7 +115,7 @@ def add_commands(commands: Commands) -> None:
     add("dataset", metavar="DATASET", nargs="?", help="with labels (default: simulated)")
     add("--run", metavar="RUN", help="a model with folds, or one that never saw these videos")
     add("--audits", metavar="N", type=int, help="how many (default: 1000)")
-    add("--clips", metavar="N", type=int, help="of three seconds, in each (default: 300)")
+    add("--count", dest="clips", metavar="N", type=int, help="clips in each (default: 300)")
     add_command(parts, "measure", _measure, "bench measure", "json")
     add_command(parts, "decode", _decode, "bench decode", "json")
     add = add_command(
