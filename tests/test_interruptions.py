@@ -417,7 +417,8 @@ def test_killed_at_every_rename_and_deletion(lab, name, over):
     assert changes
     states = []
     assert results(folder) == after
-    for at in range(1, changes + 1):
+    step = changes // 12 + 1 if name == "report" else 1  # it has dozens of like figures
+    for at in sorted({*range(1, changes, step), changes}):
         folder, command = lab.trial(name, over)
         assert run(command, folder, "kill", at)[0] == -signal.SIGKILL
         left = results(folder)

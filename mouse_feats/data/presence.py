@@ -107,8 +107,10 @@ def by_rule(joined: Joined) -> bool:
 
 def by_model(joined: Joined) -> bool:
     "Whether one of our models is known to have found the bouts."
-    marked = "trained_on" in joined.bouts or from_source(joined.bouts, "model").any()
-    return not by_rule(joined) and (joined.provenance is not None or bool(marked))
+    if joined.provenance is not None:
+        return not by_rule(joined)
+    table = joined.bouts
+    return "trained_on" in table or ("source" in table and bool(from_source(table, "model").any()))
 
 # %% ../../nbs/04_data/14_presence.ipynb #f9d18ffd
 def kept_frames(joined: Joined, video: Video) -> dict[Behavior, list[Span]]:

@@ -199,8 +199,8 @@ def _groups(tables: _Tables, column: str) -> Section:
 _TERMS = (
     "Precision is the share of predicted frames that were labelled, and recall the share of "
     "labelled frames that were predicted. F1 is their harmonic mean, from 0 to a perfect 1. Bout "
-    "F1 counts bouts instead, which match if they overlap by half. Time bias and count bias say how "
-    "much more time, or how many more bouts, were predicted than labelled: +10% is a tenth too "
+    "F1 counts bouts instead, which match if they overlap by half. Time bias and count bias say "
+    "how much more time, or how many more bouts, were predicted than labelled: +10% is a tenth too "
     "many. Count error is how far off a video's count is, either way. Time r is the correlation of "
     "predicted with labelled time across videos."
 )

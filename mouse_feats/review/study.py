@@ -169,7 +169,7 @@ class Study:
         "A study for each source of bouts. Any rules come last."
         return self.parts or (self,)
 
-    @property
+    @cached_property
     def source(self) -> str:
         "What found the bouts of `joined`."
         if by_rule(self.joined) or self.joined.are_labels:
