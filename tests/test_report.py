@@ -358,7 +358,14 @@ def test_a_model_watches_a_pair_only_while_both_are_there(tmp_path):
     bins = made.tables["bins"].query("animal == 'mouse2'")
     assert cells(bins, "bin_start_s", "observed_s") == [[20, 20], [40, 20], [80, 10]]
     assert "an animal was absent, in 1 video" in made.methods
-    assert page_data(made.page)["videos"][0]["rows"][0][2]["absent"] == [0, 20e3, 40e3, 20e3, 10e3, 10e3]
+    assert page_data(made.page)["videos"][0]["rows"][0][2]["absent"] == [
+        0,
+        20e3,
+        40e3,
+        20e3,
+        10e3,
+        10e3,
+    ]
 
 
 def test_an_animal_is_absent_while_its_points_are_below_the_models_cut_off(tmp_path):

@@ -22,7 +22,8 @@ from .design import Names
 from .groups import group_of, study_columns
 from .methods import counted
 from .page import Section, Table
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 from ..scoring.audits import Audit, Case, Part, read_audits, weigh
 from ..scoring.scores import gather_spans, pooled_frames, score_audit
 from ..scoring.totals import FEWEST_POSITIVES, corrected_total, why_unusable

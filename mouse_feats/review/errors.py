@@ -20,7 +20,8 @@ from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.presence import picked_frames
 from ..data.spans import Span, common_spans, covered, without
 from .measures import marked_if_biased
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/07_errors.ipynb #bc9557e3
 NOTHING, WRONG_ANIMAL = "(nothing)", "(wrong animal)"

@@ -40,7 +40,8 @@ from mouse_feats.review.design import (
 )
 from .effects import Effect, effect_size, mixed_effect
 from .measures import animal_table
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/06_groups.ipynb #0d20938b
 def _cells(trial: Trial, column: str, mice: Sequence[int]) -> dict[int, str]:

@@ -30,7 +30,8 @@ from .design import Names
 from .ethogram import COLORS, PLAIN_TEXT
 from .groups import group_of, study_columns
 from .plots import BLUES, TEXT, plain_axes, wrapped
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/09_maps.ipynb #b186d1e3
 def arena_of(study: Study) -> tuple[list[Zone], float | None]:

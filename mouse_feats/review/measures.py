@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from ..core.errors import DataError
 from ..data.bouts import Behavior
 from ..data.spans import common_spans, merge_spans
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/05_measures.ipynb #b3f468ed
 _MEASURES = ["observed_s", "total_s", "percent_time", "bouts", "mean_length_s", "latency_s"]

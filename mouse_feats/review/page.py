@@ -28,7 +28,8 @@ from ..data.clock import Clock
 from ..data.spans import Span, without
 from ..data.tables import write_csv
 from .ethogram import COLORS
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/10_page.ipynb #bcdd33ca
 REPORT_VERSION = 1

@@ -18,7 +18,8 @@ from ..data.facts import animal_facts
 from ..data.join import find_animals, find_video
 from ..data.tables import read_table, to_numbers
 from .measures import WHO, who_of
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/06_tidy.ipynb #35f0e8e5
 def movement_table(study: Study, animals: pd.DataFrame | Path) -> pd.DataFrame:

@@ -24,7 +24,8 @@ from ..data.bouts import Behavior
 from ..data.spans import common_spans, merge_spans
 from .measures import WHO, who_of
 from .plots import TEXT, draw_matrix, plain_axes
-from .study import Study, Trial
+from .study import Study
+from .trial import Trial
 
 # %% ../../nbs/08_review/09_transitions.ipynb #18b0e0b7
 _Flags = NDArray[np.bool_]
