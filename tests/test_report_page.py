@@ -196,8 +196,10 @@ def test_print_has_headings_says_what_is_left_out_and_can_be_read(made, tab):
     said = f"rows1to50ofthe{matching}thatmatch“red”,outof{len(made[0].tables['bins']):,}"
     assert any(said in text for text in texts)
     headed = [text for text in texts if "topviewredtreated" in text]
-    assert len(headed) > len(["animals", "bins"])  # so a table runs on to another sheet
-    assert all("Latency" in text for text in headed)
+    assert len(headed) > len(
+        ["animals", "bins", "transitions"]
+    )  # so a table runs on to another sheet
+    assert all("VideoAnimalGroup" in text for text in headed)
     upright = [
         one for page in pages for one in page if math.isclose(one.matrix[1], 0, abs_tol=1e-6)
     ]
@@ -206,18 +208,21 @@ def test_print_has_headings_says_what_is_left_out_and_can_be_read(made, tab):
     soon(lambda: len(each(tab, "[data-table=bins] tbody tr")) == 12)
 
 
-def test_a_page_sent_alone_gives_whole_tables(made, tab):
+def test_a_page_sent_alone_gives_whole_tables_and_figures(made, tab):
     found(tab, "animals", "cage10")
-    saved, button = tab.downloads / "animals.csv", "[data-table=animals] .csv"
-    if isinstance(tab, Tab):
-        tab.click(button)
-    else:
-        with tab.expect_download() as download:
+    pdfs = [made[0].page.parent / a for a in each(tab, "figcaption a", "node.getAttribute('href')")]
+    assert sorted(pdfs) == sorted(made[0].figures.glob("*.pdf"))
+    table, figure = made[0].folder / "animals.csv", pdfs[0].with_suffix(".svg")
+    assert b",'=female," in table.read_bytes()
+    for button, file in {"[data-table=animals] .csv": table, "button.svg": figure}.items():
+        if isinstance(tab, Tab):
             tab.click(button)
-        download.value.save_as(tab.downloads / download.value.suggested_filename)
-    whole = (made[0].folder / "animals.csv").read_bytes()
-    soon(lambda: saved.exists() and saved.read_bytes() == whole)
-    assert b",'=female," in whole
+        else:
+            with tab.expect_download() as download:
+                tab.locator(button).first.click()
+            download.value.save_as(tab.downloads / download.value.suggested_filename)
+        saved, whole = tab.downloads / file.name, file.read_bytes()
+        soon(lambda saved=saved, whole=whole: saved.exists() and saved.read_bytes() == whole)
 
 
 def test_scores_are_explained_and_have_their_n(made, tab):

@@ -179,11 +179,12 @@ def render_page(
     clips: pd.DataFrame,
     saved: Mapping[str, pd.DataFrame],
     folder: str,
+    filed: Mapping[Figure, str],
     **heading: Any,
 ) -> str:
     """The HTML of `sections`, under a `heading` of `title`, `subtitle`, `facts` and `notes`.
     `clips` has each one's `behavior` and `link`. The `saved` tables are CSV files, in the folder
-    that `folder` links to."""
+    that `folder` links to. Each figure is `filed` under a link that lacks only its ending."""
     places = {trial.video.video_id: k for k, trial in enumerate(study.trials)}
     names: dict[str, int] = {}
     data: dict[str, Any] = {"actions": study.actions, "colors": COLORS, "pageRows": _PAGE_ROWS}
@@ -209,7 +210,7 @@ def render_page(
             if table.key in saved:
                 data["tables"][table.key]["csv"] = _packed_csv(saved[table.key])
             tables.append(shown)
-        plots = [_picture(*plot) for plot in section.plots]
+        plots = [_picture(alt, figure) | {"link": filed[figure]} for alt, figure in section.plots]
         parts.append({**section._asdict(), "plots": plots, "tables": tables})
     data["digest"] = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
     return _fill_template(sections=parts, data=data, version=REPORT_VERSION, **heading)

@@ -342,6 +342,7 @@ def report(
             linked,
             saved,
             quote(os.fsencode(folder.name)),
+            {f: quote(os.fsencode(f"{page.stem}_figures/{k}")) for k, f in figures.items()},
             facts=list(headline(study, tables["videos"])),
             notes=[*cautions(study, tables), *notes],
             **_heading(study, name, file, folder),

@@ -1,7 +1,7 @@
 // The report's clip player and ethograms, and the links between them and its tables. The data is
 // one block of JSON, and only what is in view becomes elements, so 500 videos open quickly.
 import {dom, html} from "./dom.js";
-import {breakable, table} from "./table.js";
+import {breakable, carry, table} from "./table.js";
 import {timeline} from "./timeline.js";
 
 const $ = (selector, root = dom) => root.querySelector(selector);
@@ -18,6 +18,9 @@ function play(clip) {
 film.onerror = () => { $("p", player).hidden = false; };
 player.onclose = () => film.pause();
 player.onclick = event => { if (event.target === player) player.close(); };
+
+for (const figure of dom.querySelectorAll(".plots figure"))
+  carry($(".svg", figure), $("img", figure).src.split(",")[1], false);
 
 // Spans come as the milliseconds from one edge to the next, which are short numbers.
 function seconds(steps) {

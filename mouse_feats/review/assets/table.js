@@ -11,13 +11,18 @@ const counted = number => number.toLocaleString("en");
 export const breakable = text =>
   text.split(/(?<=_)/).flatMap((part, k) => k ? [html("wbr"), part] : [part]);
 
-async function download(name, packed) {
-  const bytes = Uint8Array.from(atob(packed), letter => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const file = new Blob([await new Response(stream).blob()], {type: "text/csv"});
-  const href = URL.createObjectURL(file);
-  html("a", {href, download: name}).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60000);
+// Turns `link`, which leads to a file beside the page, into a button that saves the page's own
+// copy: `base64`, and gzipped if `packed`. It then works when the page is sent alone.
+export function carry(link, base64, packed) {
+  const download = decodeURIComponent(link.getAttribute("href").split("/").pop());
+  async function onclick() {
+    const blob = new Blob([Uint8Array.from(atob(base64), letter => letter.charCodeAt(0))]);
+    const body = packed ? blob.stream().pipeThrough(new DecompressionStream("gzip")) : blob;
+    const href = URL.createObjectURL(await new Response(body).blob());
+    html("a", {href, download}).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60000);
+  }
+  link.replaceWith(html("button", {class: `link ${link.className}`, onclick}, link.textContent));
 }
 
 // Brings the table in `box` to life. Its view is {text, by, sign, page}: the filter, the column and
@@ -95,8 +100,7 @@ export function table(box, {columns, csv}, pageRows, {onview, onlink}) {
   const on = html("button", {onclick: () => change({page: view.page + 1})}, "Next");
   const extent = html("td", {colspan: columns.length});  // in the head, which every sheet repeats
   part("thead").prepend(html("tr", {class: "extent"}, extent));
-  part("a")?.replaceWith(html("button",
-    {class: "link csv", onclick: () => download(`${box.dataset.table}.csv`, csv)}, "CSV"));
+  if (csv) carry(part("a"), csv, true);
   if (paged) {
     part("h3").after(input);
     part(".scroll").after(html("div", {class: "bar pager"}, count, back, on));
