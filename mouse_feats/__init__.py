@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from mouse_feats.data.history import label_history as label_history
     from mouse_feats.data.history import undo_labels as undo_labels
     from mouse_feats.data.simulate import simulate_dataset as simulate_dataset
+    from mouse_feats.data.simulate import simulate_recording as simulate_recording
     from mouse_feats.data.tracks import Tracks as Tracks
     from mouse_feats.data.writer import Recording as Recording
     from mouse_feats.data.writer import write_dataset as write_dataset
@@ -120,7 +121,7 @@ if TYPE_CHECKING:
 
 # %% ../nbs/15_api.ipynb #1a71c435
 _TASKS = {
-    "Try it": {"demo": "run_demo", "data.simulate": "simulate_dataset"},
+    "Try it": {"demo": "run_demo", "data.simulate": "simulate_dataset simulate_recording"},
     "Bring in tracks and labels": {
         "formats.importer": "import_files",
         "data.dataset": "Dataset load_dataset",
