@@ -1,4 +1,4 @@
-# The site that `make docs` builds.
+# The site that `make docs` builds. tools/api_pages.py writes its folder api/.
 project:
   type: website
   output-dir: _docs
@@ -13,25 +13,34 @@ format:
 
 website:
   title: mouse_feats
+  page-navigation: true
   navbar:
     background: primary
     search: true
     left:
-      - text: Your own files
+      - text: Tutorials
+        href: tutorials/01_getting_started.ipynb
+      - text: Guides
         href: guides/importing.ipynb
+      - text: Commands
+        href: guides/commands.ipynb
+      - text: API
+        href: api/00_index.ipynb
       - text: Accuracy
         href: guides/accuracy.ipynb
-      - text: Performance
-        href: guides/performance.ipynb
-      - text: Working on the code
-        href: guides/contributing.ipynb
   sidebar:
     style: floating
     collapse-level: 1
     contents:  # not nbdev's sidebar, whose links lose the numbers of our folders
       - index.ipynb
+      - section: Tutorials
+        contents: tutorials/*.ipynb
       - section: Guides
         contents: guides/*.ipynb
+      - section: API
+        contents: api/*.ipynb
       - section: Source
         contents:
-          - auto: "[0-9]*.ipynb"  # in every folder
+          - auto: "[0-9]*/*.ipynb"
+          - 13_demo.ipynb
+          - 15_api.ipynb

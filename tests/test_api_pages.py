@@ -1,0 +1,30 @@
+"""The site's API pages show every public name's signature, docstring and example."""
+
+import json
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import mouse_feats as mf
+
+pages = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tools/api_pages.py")))
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    docs = {name: pages.public(name).__doc__ or "" for name in mf.__all__}
+    # A dataclass with no docstring gets its signature as one.
+    assert [name for name, doc in docs.items() if not doc or doc.startswith(f"{name}(")] == []
+
+
+def test_every_public_name_has_a_section_with_an_example(tmp_path):
+    assert set(mf.__all__) - set(pages.examples()) == set(), "Use these in a visible cell"
+    pages.write_pages(tmp_path)
+    cells = [c for path in tmp_path.iterdir() for c in json.loads(path.read_text())["cells"]]
+    text = "\n".join("".join(cell["source"]) for cell in cells)
+    assert all(f"## {name}\n\n```python\nmf.{name}(" in text for name in mf.__all__)
+    assert "    resume: bool = False,\n" in text
+
+
+def test_a_variable_or_an_import_is_no_example():
+    source = "from mouse_feats import train\nscore = run.predict()\nmf.report(score)"
+    assert list(pages.uses(source, {"train"})) == [("report", True)]
