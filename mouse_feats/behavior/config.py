@@ -33,8 +33,10 @@ _Column = Literal[
 class _WindowConfig(FeaturesConfig):
     "The windows that training looks up: their length, rate and body parts."
 
-    window_len_seconds: float = Field(default=17.0, gt=0)
-    frames_in_window: int = Field(default=256, ge=2)
+    window_len_seconds: float = Field(
+        default=17.0, gt=0, description="The length of a training window"
+    )
+    frames_in_window: int = Field(default=256, ge=2, description="Its number of samples")
     bodyparts: list[str] = Field(default=[], description="Empty: those in a tenth of the videos")
 
     @property
@@ -46,12 +48,14 @@ class _WindowConfig(FeaturesConfig):
 class _ModelConfig(Config):
     "The network's size, and what it may know besides pose."
 
-    width: int = Field(default=64, ge=1)
+    width: int = Field(default=64, ge=1, description="Channels in each layer")
     depth: int = Field(default=5, ge=1, le=10, description="Each block doubles the reach in time")
     members: int = Field(default=3, ge=1, le=32, description="Networks trained side by side")
     fade: float = Field(default=3.0, ge=0, description="How fast a lost point fades, a second")
-    dropout: float = Field(default=0.1, ge=0, lt=1)
-    columns: list[_Column] = ["lab_id"]
+    dropout: float = Field(
+        default=0.1, ge=0, lt=1, description="Share of channels dropped in training"
+    )
+    columns: list[_Column] = Field(default=["lab_id"], description="What it knows besides pose")
     anchors: int = Field(default=3, ge=0, description="Parts that all are measured from; 0: all")
     gates: float = Field(default=3.0, ge=0, le=20, description="How fast features are weighed up")
     layout: Layout = Field(default_factory=Layout, description="Filled in by `train`")
@@ -60,10 +64,10 @@ class _ModelConfig(Config):
 class DamageConfig(Config):
     "The share of training windows that get each fault of a poor tracker."
 
-    jitter: float = Field(default=0.2, ge=0, le=1)
-    losses: float = Field(default=0.08, ge=0, le=1, description="Of points, for a while")
+    jitter: float = Field(default=0.2, ge=0, le=1, description="Trembling points")
+    losses: float = Field(default=0.08, ge=0, le=1, description="Points lost for a while")
     filled: float = Field(default=0.03, ge=0, le=1, description="Gaps that are not marked")
-    strays: float = Field(default=0.05, ge=0, le=1)
+    strays: float = Field(default=0.05, ge=0, le=1, description="Points that jump away and back")
     gone: float = Field(default=0.03, ge=0, le=1, description="A part that is never seen")
     size: float = Field(default=0.1, ge=0, le=1, description="Another size of body")
 
@@ -84,20 +88,24 @@ class TrainConfig(LoopConfig):
     "The loop's settings, and those of the behaviour model."
 
     steps: int = Field(default=500, ge=1)
-    optimizer: Literal["adamw", "muon"] = "muon"
+    optimizer: Literal["adamw", "muon"] = Field(default="muon", description="muon or adamw")
     lr: float = Field(default=6e-3, gt=0)
     weight_decay: float = Field(default=0.3, ge=0)
     validate_every: int = Field(default=250, ge=0)
     batch_size: int = Field(default=16, ge=1, description="Windows in a batch, over all processes")
-    seed: int = Field(default=0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63, description="The same seed gives the same run")
     actions: list[str] = Field(default=[], description="Empty: all that have a bout")
     held_out: float = Field(default=1 / 6, gt=0, le=0.5, description="Share of videos to tune on")
     folds: int = Field(default=1, ge=1, le=100, description="Above 1: a network for each fold")
     group_by: str = Field(default="", description="A column, or 'animal', never split by a fold")
     stratify_by: str = Field(default="", description="A column whose values all folds share")
     balance: float = Field(default=0.5, ge=0, le=1, description="Share of windows drawn by action")
-    smooth_seconds: float | None = Field(default=None, ge=0, le=60, description="None: by action")
-    context_seconds: float = Field(default=0, ge=0, le=3600, description="To each side; 0: none")
+    smooth_seconds: float | None = Field(
+        default=None, ge=0, le=60, description="Blur of the output; default: by action"
+    )
+    context_seconds: float = Field(
+        default=0, ge=0, le=3600, description="How far to each side an action's rate counts"
+    )
     features_config: _WindowConfig = Field(default_factory=_WindowConfig)
     aug: AugmentationsConfig = Field(default_factory=AugmentationsConfig)
     damage: DamageConfig = Field(default_factory=DamageConfig)

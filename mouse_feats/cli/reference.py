@@ -106,6 +106,7 @@ _STORED = {
     "A run": "review.run_record:RUN_VERSION",
     "A checkpoint": "training.checkpoints:_VERSION",
     "A report, and its `report.json`": "review.page:REPORT_VERSION",
+    "A folder of clips, in `clips.json`": "review.clips:_VERSION",
     "A similarity run": "similarity.run:_FORMAT",
     "A similarity index": "similarity.store:_VERSION",
     "A seeker's run": "seeker.train:_FORMAT",

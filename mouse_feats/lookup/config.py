@@ -33,9 +33,9 @@ class FeaturesConfig(Config):
 class TimeStretchConfig(Config):
     "With probability `apply_prob`, a window's length is multiplied by a factor from `L` to `R`."
 
-    L: float = Field(default=0.8, gt=0)
-    R: float = Field(default=1.2, gt=0)
-    apply_prob: float = Field(default=0.7, ge=0, le=1)
+    L: float = Field(default=0.8, gt=0, description="The least stretch of time")
+    R: float = Field(default=1.2, gt=0, description="The greatest stretch of time")
+    apply_prob: float = Field(default=0.7, ge=0, le=1, description="Share of windows stretched")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -69,6 +69,9 @@ def _chosen(
     return ranked.groupby("action").head(count or len(bouts)).reset_index(drop=True)
 
 # %% ../../nbs/08_review/01_clips.ipynb #b11da08c
+_VERSION = 1
+
+
 _FILE = r"[0-9]+_[A-Za-z0-9_-]+\.mp4"
 
 
@@ -83,7 +86,7 @@ def _file_name(number: int, bout: dict[Any, Any]) -> str:
 def read_clips(folder: PathLike) -> pd.DataFrame:
     "The table that `cut_clips` wrote into `folder`."
     check_whole(folder)
-    read_json(Path(folder, "clips.json"), "clips", 1)
+    read_json(Path(folder, "clips.json"), "clips", _VERSION)
     path = Path(folder, "clips.csv")
     table = read_table(path, text=["action", "agent_name", "target_name", "video_name", "file"])
     require_columns(table.columns, ["file"], path)
@@ -97,7 +100,7 @@ def _earlier_clips(folder: Path, names: Sequence[str], overwrite: bool) -> set[s
     if not overwrite and (taken := [n for n in ("clips.csv", *names) if (folder / n).exists()]):
         raise DataError(f"{folder} holds {taken[0]}. Choose another folder, or pass --overwrite.")
     if (folder / "clips.json").exists():
-        read_json(folder / "clips.json", "clips", 1)
+        read_json(folder / "clips.json", "clips", _VERSION)
         return set(read_clips(folder)["file"]) if (folder / "clips.csv").exists() else set()
     if (folder / "clips.csv").exists():
         raise DataError(f"{folder} holds a clips.csv that is not ours. Choose another folder.")
@@ -278,7 +281,7 @@ def cut_clips(
         clips["clip_start_frame"], clips["clip_stop_frame"] = spans.T
         write_table(clips, folder / "clips.csv")
         known = [Searched.of(v).model_dump() for v in filmed.values() if isinstance(v, Video)]
-        write_json(folder / "clips.json", {"videos": known}, "clips", 1)
+        write_json(folder / "clips.json", {"videos": known}, "clips", _VERSION)
     return clips
 
 # %% ../../nbs/08_review/01_clips.ipynb #7e160d05
@@ -288,7 +291,7 @@ def join_clips(videos: Dataset, folder: PathLike) -> tuple[pd.DataFrame, list[st
     if is_clip_list(table):  # they are of no bout
         return no_bouts().assign(file=""), []
     try:
-        noted = read_json(stamp, "clips", 1).get("videos", [])
+        noted = read_json(stamp, "clips", _VERSION).get("videos", [])
         every = Provenance(methods="", thresholds={}, videos=noted)
     except ValueError as error:
         raise DataError(f"{stamp} is damaged ({error}). Cut the clips again.") from error
