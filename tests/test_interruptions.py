@@ -160,6 +160,7 @@ HEAVY = """demo behavior.pretrain formats.exporter formats.shards seeker.train s
 similarity.train similarity.index similarity.search lookup.kernel data.audit"""
 PRELOAD = [f"mouse_feats.{name}" for name in HEAVY.split()]
 PRELOAD += ["pytest", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.pyplot"]
+PRELOAD += ["matplotlib.backends.backend_pdf", "fontTools.subset", "scipy.stats"]
 
 
 def simulate(root):

@@ -172,3 +172,20 @@ def test_occupancy_is_by_group_in_centimetres_and_inside_the_trial(tmp_path):
     assert whole.x[-2] <= 30 < whole.x[-1]
     assert whole.percent[whole.percent > 0].tolist() == [50, 30, 20]
     assert late.percent[late.percent > 0].tolist() == [60, 40]
+
+
+@pytest.mark.parametrize("cache", [".", "a file/within"])
+def test_a_pdf_embeds_its_letters_whether_or_not_the_small_font_is_kept(
+    tmp_path, monkeypatch, cache
+):
+    (tmp_path / "a file").touch()
+    monkeypatch.setattr(plotting, "get_cachedir", lambda: tmp_path / cache)
+    monkeypatch.setattr(plotting, "_latin_font", plotting._latin_font.__wrapped__)
+    ax = plotting.new_axes(2, 1)
+    ax.set(title="Müller", xlabel="Δ → Ж")
+    with matplotlib.rc_context({"pdf.compression": 0}), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        drawn = plotting.figure_file(ax.figure, "pdf")
+    assert b"/FontFile2" in drawn and b"LastResort" not in drawn
+    assert len([*tmp_path.glob("*.ttf")]) == (cache == ".")
+    assert ax.title.get_fontproperties().get_file() is None

@@ -8,21 +8,24 @@ __all__ = ['offscreen', 'new_axes', 'fit_fonts', 'figure_file', 'figure_of']
 # %% ../../nbs/00_core/04_plotting.ipynb #a41bd817
 import contextlib
 import io
+import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
-from matplotlib import font_manager, rc_context
+from matplotlib import font_manager, get_cachedir, get_data_path, rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from .display import in_kernel
-from .errors import DataWarning
+from .errors import DataError, DataWarning
+from .files import atomic_file
 
 # %% ../../nbs/00_core/04_plotting.ipynb #1b367480
 _offscreen = ContextVar("offscreen", default=False)
@@ -30,7 +33,7 @@ _offscreen = ContextVar("offscreen", default=False)
 
 @contextlib.contextmanager
 def offscreen() -> Iterator[None]:
-    "No notebook shows the figures that `new_axes` makes in this block, or decorated function."
+    "No notebook shows the figures made in this block or function, and `fit_fonts` is left to it."
     token = _offscreen.set(True)
     try:
         yield
@@ -72,8 +75,8 @@ def _font_for(letter: str) -> str | None:
     return next((font.name for font in fonts if letter in _letters(font.fname)), None)
 
 
-def fit_fonts(*artists: Artist, warn: bool = True) -> None:
-    "Give each text in `artists` the fonts that its letters need, and `warn` if none has them."
+def fit_fonts(*artists: Artist) -> None:
+    "Give each text in `artists` the fonts that its letters need, and warn if none has them."
     missing = set[str]()
     for text in (text for artist in artists for text in artist.findobj(Text)):
         if not text.get_text().isascii():
@@ -82,7 +85,7 @@ def fit_fonts(*artists: Artist, warn: bool = True) -> None:
             missing |= {letter for letter, font in fonts.items() if font is None}
             families = [*text.get_fontfamily(), *filter(None, fonts.values())]
             text.set_fontfamily([*dict.fromkeys(families)])
-    if missing and warn:
+    if missing:
         warnings.warn(
             f"No installed font has {''.join(sorted(missing)[:12])}, so figures show boxes. For "
             "Chinese, Japanese or Korean, install the font Noto Sans CJK, and then delete the "
@@ -92,6 +95,39 @@ def fit_fonts(*artists: Artist, warn: bool = True) -> None:
         )
 
 # %% ../../nbs/00_core/04_plotting.ipynb #88650ba5
+_LATIN = frozenset("−–—’\n").union(map(chr, range(32, 256)))
+
+
+@cache
+def _latin_font(path: str) -> str:
+    "A small copy of the font at `path`; or `path` itself, if no copy can be kept."
+    name = f"mouse_feats-{os.path.getsize(path)}-{Path(path).name}"
+    if not (small := Path(get_cachedir(), name)).exists():
+        from fontTools import subset
+
+        options = subset.Options(layout_features=[], glyph_names=True, notdef_outline=True)
+        options.drop_tables += ["FFTM", "MATH", "GPOS", "GSUB", "GDEF", "kern"]
+        (cutter := subset.Subsetter(options)).populate(text="".join(_LATIN))
+        with contextlib.closing(subset.load_font(path, options)) as font:
+            cutter.subset(font)
+            with contextlib.suppress(OSError, DataError), atomic_file(small) as draft:
+                font.save(draft)
+    return str(small) if small.exists() else path
+
+# %% ../../nbs/00_core/04_plotting.ipynb #0cadd3ec
+@contextlib.contextmanager
+def _latin_fonts(texts: Iterable[Text]) -> Iterator[None]:
+    "In this block, those of `texts` that need no more take a small copy of matplotlib's font."
+    with contextlib.ExitStack() as undo:
+        for text in texts:
+            font = text.get_fontproperties()
+            path = str(font_manager.findfont(font))
+            if _LATIN >= {*text.get_text()} and path.startswith(get_data_path()):
+                undo.callback(text.set_fontproperties, font.copy())
+                font.set_file(_latin_font(path))
+        yield
+
+# %% ../../nbs/00_core/04_plotting.ipynb #b497cb85
 def figure_file(figure: Figure, kind: str) -> bytes:
     "The finished `figure` as an `svg` or `pdf` file with editable text, the same each time."
     made: dict[str, bytes] = vars(figure).setdefault("_files", {})
@@ -100,8 +136,12 @@ def figure_file(figure: Figure, kind: str) -> bytes:
         undated = {"Date" if kind == "svg" else "CreationDate": None}
         with rc_context(look), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-            figure.savefig(file := io.BytesIO(), format=kind, dpi=170, metadata=undated)
-            figure.set_layout_engine(None)
+            if engine := figure.get_layout_engine():
+                for _ in range(1 + any(ax.get_aspect() == 1 for ax in figure.axes)):  # maps settle
+                    engine.execute(figure)  # `savefig` would draw everything in order to do this
+                figure.set_layout_engine(None)
+            with _latin_fonts(figure.findobj(Text) if kind == "pdf" else []):
+                figure.savefig(file := io.BytesIO(), format=kind, dpi=170, metadata=undated)
         made[kind] = file.getvalue()
     return made[kind]
 
@@ -122,7 +162,8 @@ def figure_of(ax: Axes) -> Figure:
     "The figure that holds `ax`, for a plotting function to return."
     figure = ax.get_figure(root=True)
     assert figure is not None
-    fit_fonts(ax, warn=not _offscreen.get())
+    if not _offscreen.get():  # or whoever finishes the figure does it, once
+        fit_fonts(ax)
     if _shown_in_kernel():
         vars(figure)["_repr_mimebundle_"] = partial(_leave_queue, figure)
         vars(figure)["_repr_png_"] = partial(_png, figure)

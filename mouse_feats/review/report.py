@@ -206,6 +206,10 @@ def _write(
     for kind, folder in folders.items():
         repair(folder)
         _earlier(folder, kind, names[kind])  # before a lock file is left in somebody's folder
+    drawn = {
+        f"{name}.{end}": figure_file(figures[name], end)
+        for name, end in itertools.product(figures, _ENDINGS["figures"])
+    }
     with sole_writer(folders["tables"]), written_together():
         for kind, folder in folders.items():
             for name in _earlier(folder, kind, names[kind]) - names[kind]:
@@ -213,9 +217,9 @@ def _write(
             write_json(folder / "report.json", {kind: sorted(made[kind])}, "report", REPORT_VERSION)
         for name, table in tables.items():
             write_table(table, folders["tables"] / f"{name}.csv")
-        for name, end in itertools.product(figures, _ENDINGS["figures"]):
-            with atomic_file(folders["figures"] / f"{name}.{end}") as draft:
-                draft.write_bytes(figure_file(figures[name], end))
+        for name, content in drawn.items():
+            with atomic_file(folders["figures"] / name) as draft:
+                draft.write_bytes(content)
         with atomic_file(page) as draft:
             draft.write_bytes(html.encode(errors="replace"))
 
