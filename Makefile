@@ -45,7 +45,7 @@ docs: .venv/.dev
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH: see https://quarto.org" >&2; exit 1; }
 	rm -rf _proc
 	nbdev_proc_nbs
-	python tools/api_pages.py _proc/api
+	python tools/site_pages.py _proc
 	quarto render _proc
 	rm -rf _docs
 	mv _proc/_docs _docs

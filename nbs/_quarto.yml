@@ -1,4 +1,4 @@
-# The site that `make docs` builds. tools/api_pages.py writes its folder api/.
+# The site that `make docs` builds. tools/site_pages.py writes its folder api/.
 project:
   type: website
   output-dir: _docs
@@ -10,6 +10,10 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
+    tbl-colwidths: false
+    grid:
+      body-width: 1000px
 
 website:
   title: mouse_feats

@@ -5,9 +5,11 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 import mouse_feats as mf
 
-pages = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tools/api_pages.py")))
+pages = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tools/site_pages.py")))
 
 
 def test_every_public_name_has_a_docstring_of_its_own():
@@ -22,9 +24,27 @@ def test_every_public_name_has_a_section_with_an_example(tmp_path):
     cells = [c for path in tmp_path.iterdir() for c in json.loads(path.read_text())["cells"]]
     text = "\n".join("".join(cell["source"]) for cell in cells)
     assert all(f"## {name}\n\n```python\nmf.{name}(" in text for name in mf.__all__)
+    assert "    bodyparts: tuple[str, ...],\n" in text
     assert "    resume: bool = False,\n" in text
 
 
 def test_a_variable_or_an_import_is_no_example():
     source = "from mouse_feats import train\nscore = run.predict()\nmf.report(score)"
     assert list(pages.uses(source, {"train"})) == [("report", True)]
+
+
+@pytest.mark.parametrize(
+    ("first", "kept"),
+    [
+        ("# Title\n\n> Purpose.\n\nOne.\n\nTwo.", ["One.\n\nTwo."]),
+        ("# Title\n\nOne.", ["One."]),
+        ("# Title\n\n> Purpose.", []),
+        ("# Two words", []),
+    ],
+)
+def test_the_text_under_a_title_reaches_the_site(tmp_path, first, kept):
+    source, prepared = tmp_path / "source.ipynb", tmp_path / "prepared.ipynb"
+    source.write_text(json.dumps({"cells": [pages.markdown(first)]}))
+    prepared.write_text(pages.page("Title", []))
+    pages.restore_opening(source, prepared)
+    assert ["".join(cell["source"]) for cell in pages.read(prepared)["cells"][1:]] == kept

@@ -1,13 +1,16 @@
-"""Write the site's API pages into a folder: one for each task of `help(mf)`.
+"""Finish the folder of pages that nbdev has prepared for Quarto.
 
-Each name gets its signature, its docstring, and an example: a cell that CI runs, with its output.
+This adds an API page for each task of `help(mf)`. Each name gets its signature, its docstring, and
+an example: a cell that CI runs, with its output.
 """
 
 import ast
+import dataclasses
 import inspect
 import json
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,10 +25,18 @@ NO_EXAMPLE = re.compile(r"^#\| *(export|hide|slow|gpu|eval: false|echo: false)|^
 
 
 class Example(NamedTuple):
-    rank: tuple[bool, bool, bool, bool, int]
+    rank: tuple[int, ...]
     notebook: Path
     title: str
     cell: dict[str, Any]
+
+
+def notebooks() -> list[Path]:
+    return sorted([*NBS.glob("[!.]*.ipynb"), *NBS.glob("[!.]*/[!.]*.ipynb")])
+
+
+def read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
 def public(name: str) -> Any:
@@ -49,8 +60,8 @@ def examples() -> dict[str, Example]:
     homes, found = defaultdict(set), defaultdict(list)
     for name in mf.__all__:
         homes[public(name).__module__.removeprefix("mouse_feats.")].add(name)
-    for path in sorted([*NBS.glob("[!.]*.ipynb"), *NBS.glob("[!.]*/[!.]*.ipynb")]):
-        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    for path in notebooks():
+        cells = read(path)["cells"]
         text = "\n".join("".join(cell["source"]) for cell in cells)
         imports = re.findall(r"from mouse_feats\S* import (\([^)]*|.*)", text)
         module = re.search(r"#\| default_exp (\S+)", text)
@@ -61,8 +72,8 @@ def examples() -> dict[str, Example]:
             if cell["cell_type"] == "code" and not NO_EXAMPLE.search(source):
                 for name, called in uses(source, bare):
                     aside = bool(module) and name not in own
-                    long = source.count("\n") > 12
-                    rank = not called, aside or long, bool(module), not cell["outputs"], len(source)
+                    poor = aside or source.count("\n") > 14 or "ExceptionExpected" in source
+                    rank = not called, poor, bool(module), not cell["outputs"], len(source)
                     title = text.partition("\n")[0].lstrip("# ")
                     found[name].append(Example(rank, path.relative_to(NBS), title, cell))
     for name in mf.__all__:  # another name for the same thing may share its example
@@ -73,13 +84,14 @@ def examples() -> dict[str, Example]:
 def signature(name: str, thing: Any) -> str:
     """As the source has it, whose aliases are shorter than the types that they stand for."""
     function = inspect.unwrap(thing.__init__ if inspect.isclass(thing) else thing)
-    try:
-        node = ast.parse(f"if 1:\n{inspect.getsource(function)}".replace("\n", "\n ")).body[0]
-        written = node.body[0]
+    typed, returns = {}, None
+    if dataclasses.is_dataclass(thing):
+        fields = ast.parse(inspect.getsource(thing)).body[0].body
+        typed = {one.target.id: one.annotation for one in fields if isinstance(one, ast.AnnAssign)}
+    elif inspect.isfunction(function):  # an exception's is not
+        written = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
         typed = {a.arg: a.annotation for a in ast.walk(written.args) if isinstance(a, ast.arg)}
         returns = written.returns
-    except (OSError, TypeError):  # a dataclass's, or an exception's
-        typed, returns = {}, None
     parts = []
     for one in inspect.signature(function).parameters.values():
         if one.kind == one.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
@@ -148,5 +160,17 @@ def write_pages(folder: Path) -> None:
     (folder / "00_index.ipynb").write_text(page("All names", [markdown(*index)]), encoding="utf-8")
 
 
+def restore_opening(source: Path, prepared: Path) -> None:
+    """nbdev keeps only the title and the quotation of a first cell. Put back what follows them."""
+    first = "".join(read(source)["cells"][0]["source"])
+    if opening := re.fullmatch(r"# [^\n]+\n+(?:>[^\n]*\n*)*+(\S.*)", first, re.DOTALL):
+        content = read(prepared)
+        content["cells"].insert(1, markdown(opening[1]))
+        prepared.write_text(json.dumps(content), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    write_pages(Path(sys.argv[1]))
+    site = Path(sys.argv[1])
+    write_pages(site / "api")
+    for notebook in notebooks():
+        restore_opening(notebook, site / notebook.relative_to(NBS))
