@@ -117,12 +117,14 @@ class DatasetConfig(Config):
 
     # A file, a pattern or a list of those; or a dict of any of these by class.
     datapath: Annotated[dict[str | None, list[str]], BeforeValidator(_by_class)]
-    batch_size: int = Field(default=1, ge=1)  # on each rank
-    shuffle: bool = True  # in training; evaluation keeps the order of the files
-    drop_last: bool = False  # in training; evaluation keeps a short last batch
-    num_workers: int = Field(default=0, ge=0)
-    pin_memory: bool = False  # where there is CUDA
-    persistent_workers: bool = False  # where there are workers
+    batch_size: int = Field(default=1, ge=1, description="Samples in a batch, on each rank")
+    shuffle: bool = Field(default=True, description="In training; evaluation is always in order")
+    drop_last: bool = Field(default=False, description="In training; evaluation is always whole")
+    num_workers: int = Field(
+        default=0, ge=0, description="For each loader; 0 loads in this process"
+    )
+    pin_memory: bool = Field(default=False, description="Pin batches, where there is CUDA")
+    persistent_workers: bool = Field(default=False, description="Keep any workers between epochs")
 
     @classmethod
     def parse(cls, /, **kwargs: Any) -> Self:
