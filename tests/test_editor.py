@@ -9,6 +9,7 @@ import pytest
 import mouse_feats as mf
 from mouse_feats.core.files import write_json
 from mouse_feats.data.bouts import BOUT_COLUMNS, Behavior
+from mouse_feats.data.simulate import simulate_recording
 from mouse_feats.data.tracks import Tracks
 from mouse_feats.data.writer import Recording, write_dataset
 from mouse_feats.workbench.rows import Said
@@ -159,3 +160,32 @@ def test_bouts_given_as_clips_are_padded_and_count_as_picked(tmp_path, ask):
     editor = mf.annotate(videos, pd.DataFrame(bouts, columns=BOUT_COLUMNS), actions=SNIFF)
     assert ask(editor, "confirm")["scene"]["clip"]["frames"] == (250, 300)
     assert [*videos[0].suggested[Behavior(2, 1, "sniff")]] == [(0, 50)]
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_the_hits_of_a_search_are_labelled_with_ones_own_action(tmp_path, ask, as_file, recwarn):
+    made = simulate_recording(seed=1, video_id=1, seconds=20, mice=2)
+    row = {"lab_id": "A", "frames_per_second": 30}
+    for number, split in enumerate(["train", "test"], 1):
+        write_dataset(tmp_path, [Recording(row | {"video_id": number}, made.tracks)], split=split)
+    mf.index_similar("pose", tmp_path, tmp_path / "i.h5", progress=False)
+    hits = mf.search_similar(tmp_path / "i.h5", 2, 5, 7, tmp_path / "hits.csv", top=3)
+    agent, target, _, start, stop = hits.loc[0, BOUT_COLUMNS[1:]]
+    given = tmp_path / "hits.csv" if as_file else hits
+
+    assert "no action" in ask(mf.annotate(tmp_path, given), "confirm")["note"]
+    editor = mf.annotate(tmp_path, given, actions=SNIFF | {"dig": "solo"})
+    scene = (first := ask(editor, "scene"))["scene"]
+    assert scene["clip"]["title"] == f"Clip 1 of 3: similar ({agent}, {target})"
+    assert len(rows(first)) == 4  # either animal may be the one that acts
+    assert not any(row["layers"]["proposal"] for row in scene["rows"])
+    ask(editor, "confirm", bouts=[[f"{target},{agent},sniff", int(start), int(stop)]])
+    ask(editor, "confirm")
+    stored = mf.load_dataset(tmp_path, "test")
+    assert stored.bouts()[BOUT_COLUMNS].to_numpy().tolist() == [
+        [2, target, agent, "sniff", start, stop]
+    ]
+    assert {one.action for one in stored[0].labeled} == {"sniff", "dig"}
+    assert not [one for one in recwarn if one.category is mf.DataWarning]
+    with pytest.raises(mf.DataError, match="hits of `similar search`"):
+        mf.add_labels(stored, given, given)

@@ -363,6 +363,25 @@ def test_a_killed_index_loses_nothing(cli, four, tmp_path, monkeypatch, adding, 
     assert not [path for path in tmp_path.iterdir() if "part" in path.name]
 
 
+def test_pose_needs_no_run_and_its_index_can_grow(cli, study, tmp_path):
+    videos, state = mf.load_dataset(study / "data", "train"), torch.get_rng_state()
+    (tmp_path / "pose").mkdir()  # as a folder of pose files is often called
+    mf.index_similar("pose", videos.subset([3]), "p.h5", progress=False)
+    assert torch.equal(state, torch.get_rng_state())
+    assert "holds 5 videos" in cli(f"similar index pose {study}/data --out p.h5")
+    hit = mf.search_similar("p.h5", 3, 5, 7, agent=1, target=2, context=0).iloc[0]
+    assert hit[["video_id", "agent_id", "target_id"]].tolist() == [4, "mouse2", "mouse3"]
+    assert abs(hit["start_frame"] - (150 - 32)) <= 8
+    assert hit["confidence"] > 0.98  # which only the same encoder gives
+
+    cli(f"similar index {study}/run {study}/data --out p.h5", "Give `pose` as RUN")
+    cli(f"similar index pose {study}/data --out {study}/i.h5", "Give that run")
+    shutil.copytree(study / "run", "pose", dirs_exist_ok=True)  # now it is a run's name
+    mf.index_similar("pose", videos[:1], "run.h5", progress=False)
+    with mf.SimilarityIndex("run.h5") as index:
+        assert index.header.model == SimilarityRun.load(study / "run").checksum
+
+
 def test_a_second_writer_is_refused(cli, four):
     with sole_writer("once.h5.parts"):
         cli("similar index run a.h5 --fps 10 --out once.h5 --overwrite", "Another process")

@@ -4,7 +4,8 @@
     python tools/retrieval.py copies VIDEOS RUN [--seed N]      finding the source of a copy
     python tools/retrieval.py scale RUN                         a search of 100 simulated hours
 
-RUN is from `mouse-feats similar train`; for `scale`, on simulated mice such as the demo's.
+RUN is from `mouse-feats similar train`; for `scale`, on simulated mice such as the demo's. For
+`moments` it may be the word `pose`.
 """
 
 import argparse
@@ -204,7 +205,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("measure", choices=["moments", "copies", "scale"])
     parser.add_argument("path", type=Path, nargs="?")
-    parser.add_argument("run", type=Path)
+    parser.add_argument("run")
     parser.add_argument("--split", default="test")
     parser.add_argument("--videos", type=int, help="only the first so many")
     parser.add_argument("--queries", type=int, default=100, help="at most, for each action")

@@ -2,21 +2,26 @@
 
     python tools/seeker.py dataset VIDEO POSE FOLDER   the first two thirds, as FOLDER/data
     python tools/seeker.py measure VIDEO POSE RUN      follow each animal through the last third
+    python tools/seeker.py halves VIDEO POSE RUN       follow each through each half, from 4 clicks
 
 RUN is from `mouse-feats seek train FOLDER/data`. `--whole` measures all of a video instead.
 """
 
 import argparse
+import itertools
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import mouse_feats as mf
 from mouse_feats.bench.seeker import nearest_blob
 from mouse_feats.formats.reading import read_pose
-from mouse_feats.seeker.clips import body_centres, body_points, pose_mask, scaled_reader
+from mouse_feats.seeker.clips import body_centres, body_points, frame_step, pose_mask, scaled_reader
+from mouse_feats.seeker.follow import Query, follow_pieces, open_query
 from mouse_feats.video.encode import write_video
 
 
@@ -60,15 +65,58 @@ def measure(run: Path, video: Path, tracks: mf.Tracks, folder: Path) -> None:
         print(f"  swaps planted: {planted}; found: {spans}")
 
 
+def answers(seeker: mf.Seeker, query: Query, xy: np.ndarray, half: range, at: int) -> Any:
+    """The frames of `half` that the seeker looks at, and each tracker's places in them, for the
+    animal whose points are `xy` in frame `at`."""
+    with query.reader as small:
+        frames = small[half.start : half.stop]
+    scale = np.divide(small.size, small.source_size)[::-1]
+    step, at = frame_step(small.fps, small.path), at - half.start
+    looked = np.arange(at % step, len(half), step)
+    place, given = np.empty((len(looked), 2)), (len(looked), query.mask, at // step)
+    for rows, seen, _ in follow_pieces(seeker, lambda some: frames[looked[some]], *given):
+        place[rows] = seen.place
+    mask = pose_mask(xy * scale, max(small.size))[: small.size[0], : small.size[1]]
+    earlier, later = ([*nearest_blob(frames[at::way], mask)] for way in (-1, 1))
+    blobs = np.array([np.argwhere(one).mean(0)[::-1] + 0.5 for one in earlier[:0:-1] + later])
+    return half.start + looked, {"seeker": place / scale, "nearest blob": blobs[looked] / scale}
+
+
+def halves(run: Path, video: Path, tracks: mf.Tracks, width: float | None) -> None:
+    """In each quarter of a half, click where the animals are well tracked and farthest apart."""
+    (xy, share), seeker, film = body_points(tracks), mf.load_seeker(run), mf.VideoReader(video)
+    centres, rows = body_centres(xy), []
+    apart = np.where(share.min(1) > 0.7, np.linalg.norm(centres[:, 0] - centres[:, 1], axis=1), 0)
+    near = np.nanmedian(np.linalg.norm(np.ptp(xy[share > 0.99], axis=1), axis=1)) / 2
+    for name, frames in zip(("first", "second"), np.array_split(range(len(xy)), 2), strict=True):
+        half = range(frames[0], frames[-1] + 1)
+        for quarter, own in itertools.product(np.array_split(frames, 4), range(2)):
+            at = int(quarter[apart[quarter].argmax()])
+            query = open_query(film, at, None, tuple(centres[at, own]), width)
+            looked, places = answers(seeker, query, xy[at, own], half, at)
+            places["stays put"] = np.repeat(centres[[at], own], len(looked), axis=0)
+            scores = {k: stays(place, centres[looked], own, near) for k, place in places.items()}
+            click = {"half": name, "frame": at, "animal": own + 1, "width": query.width}
+            rows.append(click | scores)
+    table = pd.DataFrame(rows)
+    print(table.round(2).to_string(index=False))
+    print(f"The share of frames within half a body's length ({near:.0f} pixels) of the pose:")
+    print(table.groupby("half")[[*places]].mean().round(3))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("action", choices=["dataset", "measure"])
+    parser.add_argument("action", choices=["dataset", "measure", "halves"])
     for name in ("video", "pose", "folder"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--whole", action="store_true")
     parser.add_argument("--animals", type=int)
+    parser.add_argument("--width", type=float, help="for halves; by default that at each click")
     args = parser.parse_args()
     tracks = read_pose(args.pose, animals=args.animals).tracks
+    if args.action == "halves":
+        halves(args.folder, args.video, tracks, args.width)
+        return
     frames = len(tracks.xy)
     cut = 0 if args.whole else frames * 2 // 3
     if args.action == "dataset":

@@ -61,11 +61,11 @@ def add_commands(commands: Commands) -> None:
     add("--source", choices=["pose", "video", "features"], help=text)
     add("--alone", action="store_true", default=None, help="for pose: each animal by itself too")
 
-    example = "similar index alike demo/data --out index.h5"
+    example = "similar index pose demo/data --out index.h5"
     add = add_command(
         parts, "index", _index, example, "fps device overwrite", split="test"
     ).add_argument
-    add("run", metavar="RUN", help="the folder that similar train wrote")
+    add("run", metavar="RUN", help="the word pose, for no training; or a folder from similar train")
     add("dataset", metavar="DATASET|VIDEOS", nargs="+", help=videos)
     add("--out", metavar="INDEX", required=True, help="the HDF5 file to make or add to")
 

@@ -19,7 +19,7 @@ import pandas as pd
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from .bouts import BOUT_COLUMNS, Behavior, no_bouts, read_bouts
-from .clip_lists import clips_in, read_clip_list
+from .clip_lists import are_hits, clips_in, read_clip_list
 from .dataset import Dataset, find_splits, load_dataset
 from .history import Labels, changing, record_change
 from .join import join_bouts
@@ -336,6 +336,11 @@ def add_bouts(
     "As `mf.add_labels`, which also reads other label files, for a table of our own columns."
     with changing(videos, split) as stored:
         clips, new = read_clip_list(watched, stored), _own_bouts(bouts, stored)
+        if are_hits(new):
+            raise DataError(
+                "These bouts are the hits of `similar search`, which nobody has labelled. Open "
+                "them in `annotate`, or change their action to your own."
+            )
         if clips.empty:
             raise DataError("The list of watched clips has no rows. Add those that were watched.")
         kinds: dict[Kind, Names | None] = {"solo": solo, "undirected": undirected}

@@ -207,7 +207,7 @@ def _weighed(prior: Tensor, look: Tensor, cells: Tensor) -> Tensor:
     return torch.baddbmm((prior + 1e-7).log(), look, cells.mT, alpha=0.25).softmax(-1)
 
 
-class Layers(nn.Module):
+class _Beginning(nn.Module):
     "`cells` are the encoder's, [B, ..., rows, columns, :]; `here` is one frame's, [B, cells, :]."
 
     def __init__(self, channels: int) -> None:
@@ -250,6 +250,10 @@ class Layers(nn.Module):
         prior = (share + F.avg_pool2d(share, 3, 1, 1)).flatten(2) ** 2
         belief = _weighed(prior, self.expect(memory)[..., :-MOVES], here)
         return self.settle(belief, memory, here, here.new_zeros(1))
+
+# %% ../../nbs/11_seeker/03_layers.ipynb #11b113d6
+class Layers(_Beginning):
+    "Starts a trail, carries it from frame to frame, and reads it."
 
     def chances(self, cells: Tensor, way: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each frame but the first: `here`, the chance [B, cells, MOVES] of each move to it,

@@ -51,7 +51,7 @@ def _unpack(batch: _Batch, size: int) -> Iterator[tuple[str, Any, Any, Any]]:
         frames = video.unflatten(1, (-1, size)).permute(1, 2, 3, 0).numpy()
         yield key, frames, layers.view(-1, size, size).numpy().astype(np.uint16), facts.numpy()
 
-
+# %% ../../nbs/11_seeker/07_loaders.ipynb #ca842859
 def _scenes(config: SeekerConfig, seeds: Iterable[int], split: Any) -> Iterator[tuple[str, Scene]]:
     for seed in seeds:
         if fixed_queries(scene := simulate_scene(seed, config.frames, config.size, split)):
@@ -73,6 +73,36 @@ def _example_of(scene: Scene, state: int) -> dict[str, torch.Tensor] | None:
     known = torch.from_numpy(counted[:, mouse]).expand(1, 3, -1)
     return scene_example(scene, [(mouse, frame)]) | {"known": known}
 
+# %% ../../nbs/11_seeker/07_loaders.ipynb #b3348e40
+def _write_clips(
+    config: SeekerConfig, videos: Sequence[Video], folder: Path, progress: bool
+) -> None:
+    # All cut the same clips, so that none is left without any when there are few.
+    clips = training_clips(videos, config.clips, config.frames, config.size, str(config.seed))
+    if (first := next(clips, None)) is None:
+        raise DataError(
+            f"No video of {videos[0].root} shows a tracked animal for {config.frames} frames "
+            "at about 10 a second. See the warnings: short videos need fewer `frames`."
+        )
+    shown = Progress(itertools.chain([first], clips), "Cutting", unit="clip", disable=not progress)
+    samples = (_sample(clip.name, clip.video, clip.mask, clip.tracked) for clip in shown)
+    write_shards(samples, folder, max_samples=50)
+
+# %% ../../nbs/11_seeker/07_loaders.ipynb #66d4371b
+def _example(
+    loader: str, stored: tuple[str, Any, Any, Any], config: SeekerConfig, rng: np.random.Generator
+) -> _Batch:
+    key, video, layers, facts = stored
+    if loader == "video":
+        made = vary(clip_example(Clip(key, video, layers > 0, facts), rng), rng)
+    elif loader == "train":
+        scene = Scene(video, layers, facts)
+        made = vary(scene_example(scene, draw_queries(scene, config.queries, rng)), rng)
+    else:
+        made = _example_of(Scene(video, layers, facts), STATES.index(loader)) or {}
+    source = "video" if loader == "video" else "simulated"
+    return {**made, "non": {"name": key, "source_name": source}}
+
 # %% ../../nbs/11_seeker/07_loaders.ipynb #a16982b6
 class SeekerData:
     "Writes this process's shards into `folder`, and gives loaders of them."
@@ -88,7 +118,7 @@ class SeekerData:
         self.config, self.folder, self.group, self.real = config, folder, group, bool(videos)
         self.batch_size = config.batch_size // group.world_size
         if videos:
-            self._write_clips(videos, progress)
+            _write_clips(config, videos, folder / "video", progress)
         needed = config.steps * config.accumulate * self.batch_size
         count = max(min(config.scenes // group.world_size, needed), self.batch_size)
         seeds = itertools.count(config.seed * 2**32 + group.rank, group.world_size)
@@ -107,41 +137,17 @@ class SeekerData:
         samples = (_sample(key, scene.video, scene.layers, scene.home) for key, scene in scenes)
         write_shards(samples, self.folder / name, max_samples=50)
 
-    def _write_clips(self, videos: Sequence[Video], progress: bool) -> None:
-        config = self.config
-        # All cut the same clips, so that none is left without any when there are few.
-        clips = training_clips(videos, config.clips, config.frames, config.size, str(config.seed))
-        if (first := next(clips, None)) is None:
-            raise DataError(
-                f"No video of {videos[0].root} shows a tracked animal for {config.frames} frames "
-                "at about 10 a second. See the warnings: short videos need fewer `frames`."
-            )
-        shown = Progress(
-            itertools.chain([first], clips), "Cutting", unit="clip", disable=not progress
-        )
-        samples = (_sample(clip.name, clip.video, clip.mask, clip.tracked) for clip in shown)
-        write_shards(samples, self.folder / "video", max_samples=50)
-
     def _loader(self, name: str, epoch: int = 0) -> DataPrefetcher:
         config, training = self.config, name not in STATES
         draw = random.Random(f"{config.seed} {self.group.rank} {epoch} {name}")
 
-        def example(key: str, video: Any, layers: Any, facts: Any) -> _Batch:
-            rng = np.random.default_rng(draw.getrandbits(64))
-            if name == "video":
-                made = vary(clip_example(Clip(key, video, layers > 0, facts), rng), rng)
-            elif training:
-                scene = Scene(video, layers, facts)
-                made = vary(scene_example(scene, draw_queries(scene, config.queries, rng)), rng)
-            else:
-                made = _example_of(Scene(video, layers, facts), STATES.index(name)) or {}
-            source = "video" if name == "video" else "simulated"
-            return {**made, "non": {"name": key, "source_name": source}}
+        def example(stored: tuple[str, Any, Any, Any]) -> _Batch:
+            return _example(name, stored, config, np.random.default_rng(draw.getrandbits(64)))
 
         return shard_loader(
             self.folder / name,
             self.batch_size,
-            transform=lambda batch: collate(example(*s) for s in _unpack(batch, config.size)),
+            transform=lambda batch: collate(map(example, _unpack(batch, config.size))),
             infinite=name == "video",
             shuffle=training,
             sample_shuffle=200,

@@ -57,12 +57,7 @@ def check_queries(queries: Tensor, names: list[str]) -> None:
         )
 
 # %% ../../nbs/11_seeker/04_network.ipynb #a46d1beb
-class Seeker(Layers):
-    "Follows an animal that is about 13 pixels long, at about 10 frames a second."
-
-    def __init__(self, channels: int = 48) -> None:
-        super().__init__(channels)
-
+class _Walker(Layers):
     def _in_sight(self, here: Tensor) -> Tensor:
         return self.sighted(here).detach().sigmoid()[:, None]
 
@@ -96,6 +91,13 @@ class Seeker(Layers):
             steps += [[part[:, :1] for part in crowd.trail]]
         parts = zip(*(steps[::-1] if backwards else steps), strict=True)
         return Trail(*(torch.stack(part, 2) for part in parts)), crowd
+
+# %% ../../nbs/11_seeker/04_network.ipynb #ab4d6530
+class Seeker(_Walker):
+    "Follows an animal that is about 13 pixels long, at about 10 frames a second."
+
+    def __init__(self, channels: int = 48) -> None:
+        super().__init__(channels)
 
     def _answer(self, video: Tensor, queries: Tensor) -> tuple[Tensor, ...]:
         times, trails = query_frames(queries)[0].tolist(), []

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.errors import DataError, listed
 from .config import SeekerConfig
 from .layers import true_belief
-from .network import Seeker, check_queries, follow_guided
+from .network import Answer, Seeker, check_queries, follow_guided
 from ..training.pipeline import StepState, TrainPipeline, masked_mean
 
 # %% ../../nbs/11_seeker/08_pipeline.ipynb #c14bf60a
@@ -83,6 +83,36 @@ def _mask_losses(logits: Tensor, target: Tensor, weights: Tensor) -> dict[str, T
     }
 
 # %% ../../nbs/11_seeker/08_pipeline.ipynb #6a1398d3
+def _losses(
+    answer: Answer,
+    batch: _Batch,
+    truth: Tensor,
+    weights: Tensor,
+    flags: Tensor,
+    drawn: slice,
+    training: bool,
+) -> dict[str, Tensor]:
+    "Each term [B, Q], from the true belief and the `weights` [B, Q, 3, T] of the masks."
+    (masks, sighting, belief, sighted), target = answer, batch["target"]
+    wanted = truth[:, :, None]
+    surprise = (wanted * ((wanted + 1e-9) / (belief + 1e-9)).log()).sum(-1).mean(2)
+    # While the belief is on another animal, the masks could learn nothing but vagueness.
+    lost = (surprise.detach() > 3) & training
+    losses = _mask_losses(masks, target[:, :, :, drawn], (weights * ~lost[:, :, None])[..., drawn])
+    losses["place"] = _mean(surprise, weights[:, :, 0] * truth.sum(-1))
+    wrong = F.binary_cross_entropy_with_logits(
+        sighting.flags, flags.float().nan_to_num(), reduction="none"
+    )
+    losses["flags"] = _mean(wrong, ~flags.isnan() * ((weights > 0).any(2) & ~lost)[..., None])
+    missed = 0 * sighted  # so that every process has a gradient for every weight
+    if "crowd" in batch:
+        with torch.autocast(weights.device.type, enabled=False):
+            centres = true_belief(batch["crowd"]).sum(1).clamp(max=1)
+        missed = F.binary_cross_entropy_with_logits(sighted, centres, reduction="none")
+    losses["sight"] = missed.sum(-1).mean(1, True).expand(weights.shape[:2]) / 2
+    return losses
+
+# %% ../../nbs/11_seeker/08_pipeline.ipynb #8d4edf6e
 _TERMS = {"cross_entropy": 0.5, "soft_iou": 1.0, "place": 1.0, "flags": 0.3, "sight": 0.3}
 
 
@@ -112,31 +142,12 @@ class SeekerPipeline(TrainPipeline):
                 answer = follow_guided(seeker, batch["video"], batch["query"], truth, drawn)
         else:
             answer = seeker.follow(batch["video"], batch["query"])
-        masks, sighting, belief, sighted = answer
+        masks, sighting, *_ = answer
         outputs = {"masks": masks, "flags": sighting.flags, "place": sighting.place}
         if not state.include_loss:
             return outputs, {}
-        target = batch["target"]
         weights = known * (1 + (self.config.hidden_weight - 1) * hidden.float())[:, :, None]
-        wanted = truth[:, :, None]
-        surprise = (wanted * ((wanted + 1e-9) / (belief + 1e-9)).log()).sum(-1).mean(2)
-        # While the belief is on another animal, the masks could learn nothing but vagueness.
-        lost = (surprise.detach() > 3) & self.training
-        losses = _mask_losses(
-            masks, target[:, :, :, drawn], (weights * ~lost[:, :, None])[..., drawn]
-        )
-        losses["place"] = _mean(surprise, weights[:, :, 0] * truth.sum(-1))
-        wrong = F.binary_cross_entropy_with_logits(
-            sighting.flags, flags.float().nan_to_num(), reduction="none"
-        )
-        losses["flags"] = _mean(wrong, ~flags.isnan() * (known.any(2) & ~lost)[..., None])
-        missed = 0 * sighted  # so that every process has a gradient for every weight
-        if "crowd" in batch:
-            with torch.autocast(known.device.type, enabled=False):
-                centres = true_belief(batch["crowd"]).sum(1).clamp(max=1)
-            missed = F.binary_cross_entropy_with_logits(sighted, centres, reduction="none")
-        losses["sight"] = missed.sum(-1).mean(1, True).expand(known.shape[:2]) / 2
-        return outputs, losses
+        return outputs, _losses(answer, batch, truth, weights, flags, drawn, self.training)
 
     def forward_simulated(
         self, batch: _Batch, state: StepState

@@ -106,61 +106,62 @@ class _Arena:
 
         return [end for end in ends if cramped(end) < 1] or [min(ends, key=cramped)]
 
-    def roam(self, mouse: _Mouse) -> None:
-        "Choose what a mouse in the open does next."
-        draw, left = self.random, mouse.shelter
-        if left:
-            left.taken, mouse.shelter = False, None
-        free = [s for s in self.shelters if not s.taken and s.stop <= self.now and s is not left]
-        odds = {"seek": 2.0 * bool(free), "walk": 3, "follow": 0.6, "pause": 1.2}
-        mouse.state = draw.choices(list(odds), list(odds.values()))[0]
-        mouse.until = self.now + draw.uniform(0.6, 1.8)
-        mouse.pace = draw.uniform(9, 30) * (mouse.state != "pause")
-        places = [self.somewhere(3) for _ in range(5)]
-        busy = [m.place for m in self.mice if m is not mouse] + [s.place for s in self.shelters]
-        mouse.goal = max(
-            places, key=lambda p: min(abs(p - b) for b in busy) - abs(p - mouse.place) / 4
+# %% ../../nbs/11_seeker/00_scene_script.ipynb #3ceccf79
+def _roam(arena: _Arena, mouse: _Mouse) -> None:
+    "Choose what a mouse in the open does next."
+    draw, left = arena.random, mouse.shelter
+    if left:
+        left.taken, mouse.shelter = False, None
+    free = [s for s in arena.shelters if not s.taken and s.stop <= arena.now and s is not left]
+    odds = {"seek": 2.0 * bool(free), "walk": 3, "follow": 0.6, "pause": 1.2}
+    mouse.state = draw.choices(list(odds), list(odds.values()))[0]
+    mouse.until = arena.now + draw.uniform(0.6, 1.8)
+    mouse.pace = draw.uniform(9, 30) * (mouse.state != "pause")
+    places = [arena.somewhere(3) for _ in range(5)]
+    busy = [m.place for m in arena.mice if m is not mouse] + [s.place for s in arena.shelters]
+    mouse.goal = max(places, key=lambda p: min(abs(p - b) for b in busy) - abs(p - mouse.place) / 4)
+    mouse.leader = None
+    if mouse.state == "follow":
+        mouse.leader = draw.choice([other for other in arena.mice if other is not mouse])
+    elif mouse.state == "seek":
+        ways = [(s, door) for s in free for door in arena.doors(s)]
+        mouse.shelter, mouse.goal = min(ways, key=lambda w: abs(w[0].world(w[1]) - mouse.place))
+        mouse.shelter.taken, mouse.until, mouse.pace = (
+            True,
+            arena.now + 2.5,
+            draw.uniform(14, 30),
         )
-        mouse.leader = None
-        if mouse.state == "follow":
-            mouse.leader = draw.choice([other for other in self.mice if other is not mouse])
-        elif mouse.state == "seek":
-            ways = [(s, door) for s in free for door in self.doors(s)]
-            mouse.shelter, mouse.goal = min(ways, key=lambda w: abs(w[0].world(w[1]) - mouse.place))
-            mouse.shelter.taken, mouse.until, mouse.pace = (
-                True,
-                self.now + 2.5,
-                draw.uniform(14, 30),
-            )
 
-    def settle(self, mouse: _Mouse, shelter: _Prop) -> None:
-        draw = self.random.uniform
-        stay = draw(1.2, 3.2) if draw(0, 1) < 0.85 else draw(3.2, 8)
-        mouse.state, mouse.until, mouse.speed = "rest", self.now + stay, 0.0
-        mouse.goal = complex(draw(-0.8, 0.8), draw(-0.5, 0.5))
-        backwards = math.cos(mouse.heading - shelter.angle) < 0
-        mouse.facing = math.pi * backwards + draw(-0.3, 0.3)
-        if draw(0, 1) < 0.7:
-            self.send(shelter, draw(0.7, 1.0) * (stay - 0.2), 0.1)
+# %% ../../nbs/11_seeker/00_scene_script.ipynb #5b68d0af
+def _settle(arena: _Arena, mouse: _Mouse, shelter: _Prop) -> None:
+    draw = arena.random.uniform
+    stay = draw(1.2, 3.2) if draw(0, 1) < 0.85 else draw(3.2, 8)
+    mouse.state, mouse.until, mouse.speed = "rest", arena.now + stay, 0.0
+    mouse.goal = complex(draw(-0.8, 0.8), draw(-0.5, 0.5))
+    backwards = math.cos(mouse.heading - shelter.angle) < 0
+    mouse.facing = math.pi * backwards + draw(-0.3, 0.3)
+    if draw(0, 1) < 0.7:
+        arena.send(shelter, draw(0.7, 1.0) * (stay - 0.2), 0.1)
 
-    def decide(self, mouse: _Mouse) -> None:
-        shelter, late = mouse.shelter, self.now >= mouse.until
-        if shelter is None:
-            if late or (mouse.state == "walk" and abs(mouse.goal - mouse.place) < 3):
-                self.roam(mouse)
-            return
-        gap = abs(shelter.world(mouse.goal) - mouse.place)
-        if mouse.state == "seek" and gap < 3:
-            mouse.state, mouse.goal, mouse.until = "enter", 0j, self.now + 3
-            mouse.pace = self.random.uniform(11, 20)
-        elif mouse.state == "enter" and (gap < 1.2 or late):
-            self.settle(mouse, shelter)
-        elif mouse.state == "rest" and late:
-            mouse.state, mouse.until = "leave", self.now + 2.5
-            mouse.goal = self.random.choice(self.doors(shelter))
-            mouse.pace = self.random.uniform(10, 22)
-        elif mouse.state in ("seek", "leave") and (late or gap < 2):
-            self.roam(mouse)
+
+def _decide(arena: _Arena, mouse: _Mouse) -> None:
+    shelter, late = mouse.shelter, arena.now >= mouse.until
+    if shelter is None:
+        if late or (mouse.state == "walk" and abs(mouse.goal - mouse.place) < 3):
+            _roam(arena, mouse)
+        return
+    gap = abs(shelter.world(mouse.goal) - mouse.place)
+    if mouse.state == "seek" and gap < 3:
+        mouse.state, mouse.goal, mouse.until = "enter", 0j, arena.now + 3
+        mouse.pace = arena.random.uniform(11, 20)
+    elif mouse.state == "enter" and (gap < 1.2 or late):
+        _settle(arena, mouse, shelter)
+    elif mouse.state == "rest" and late:
+        mouse.state, mouse.until = "leave", arena.now + 2.5
+        mouse.goal = arena.random.choice(arena.doors(shelter))
+        mouse.pace = arena.random.uniform(10, 22)
+    elif mouse.state in ("seek", "leave") and (late or gap < 2):
+        _roam(arena, mouse)
 
 # %% ../../nbs/11_seeker/00_scene_script.ipynb #2f07c46c
 def _move_mouse(mouse: _Mouse, arena: _Arena) -> None:
@@ -188,7 +189,7 @@ def _move_mouse(mouse: _Mouse, arena: _Arena) -> None:
             mouse.place += cmath.rect(0.2 * (4.5 - abs(apart)), cmath.phase(apart))
     mouse.place = arena.within(mouse.place, 2.2)
 
-
+# %% ../../nbs/11_seeker/00_scene_script.ipynb #ac579c24
 def _move_props(arena: _Arena) -> None:
     for prop in (*arena.shelters, *arena.boards):
         if not prop.taken and prop.stop <= arena.now and arena.random.random() < 0.12 * TICK:
@@ -206,7 +207,7 @@ def _move_props(arena: _Arena) -> None:
             for mouse, local in riders:
                 mouse.place, mouse.heading = prop.world(local), mouse.heading + prop.spin * TICK
 
-# %% ../../nbs/11_seeker/00_scene_script.ipynb #ac579c24
+# %% ../../nbs/11_seeker/00_scene_script.ipynb #4f86eaac
 @dataclass(frozen=True, eq=False)
 class SceneScript:
     """`motion` is the mice's. `props` [ticks, props, 3] has x, y and the angle of each shelter and
@@ -228,7 +229,7 @@ def write_script(mice: int, seconds: float, side_cm: float, draw: random.Random)
         arena.now = tick * TICK
         _move_props(arena)
         for mouse in arena.mice:
-            arena.decide(mouse)
+            _decide(arena, mouse)
             _move_mouse(mouse, arena)
         if tick >= warm_up:
             animals.append([(m.place.real, m.place.imag, m.heading, m.speed) for m in arena.mice])

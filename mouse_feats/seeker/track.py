@@ -146,7 +146,7 @@ def _refuse_taken(folder: Path, overwrite: bool) -> None:
             way_out = "Choose another folder" + ", or pass --overwrite" * ours
             raise DataError(f"{folder} holds {name} already. {way_out}.")
 
-# %% ../../nbs/11_seeker/12_track.ipynb #3ea5d977
+# %% ../../nbs/11_seeker/12_track.ipynb #d8fdc72e
 @dataclass(frozen=True, eq=False)
 class Followed:
     "What `seek_animal` wrote, with the animal's `width` in pixels and its number in the pose."
@@ -166,7 +166,7 @@ class Followed:
             said += f" The pose calls it mouse {self.mouse}, and another in {count} spell(s)."
         return said
 
-
+# %% ../../nbs/11_seeker/12_track.ipynb #3ea5d977
 def seek_animal(
     run: Seeker | PathLike,
     video: PathLike,

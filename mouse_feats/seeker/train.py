@@ -60,7 +60,7 @@ def load_seeker(folder: PathLike) -> Seeker:
         seeker.load_state_dict(weights)
     return seeker.eval()
 
-
+# %% ../../nbs/11_seeker/10_train.ipynb #ffc6d62f
 def train_seeker(
     videos: Dataset | PathLike | None,
     out: PathLike,

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,14 +23,48 @@ from ..core.devices import pick_device
 from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike, sole_writer
 from ..core.progress import Progress
+from ..core.randomness import RandomState
 from ..data.clock import Clock
 from ..data.dataset import Dataset
 from ..formats.pairing import Paths
+from .model import SimilarityConfig
 from .run import SimilarityRun, open_source
 from .sources import Entry, Source, count_samples
 from .store import Header, IndexFile, pooled_keys, write_index
+from .train import measured_run
+from ..training.runs import loop_folders
 
-# %% ../../nbs/10_similarity/08_index.ipynb #b1b87b54
+# %% ../../nbs/10_similarity/08_index.ipynb #3c948dfc
+_OTHER_MODEL = (
+    "{} was made with another model, whose features cannot be compared with this one's. Give {}, "
+    "choose another index, or pass --overwrite."
+)
+
+
+def _means_no_run(run: object) -> bool:
+    return run == "pose" and not (Path("pose/run.json").exists() or loop_folders(Path("pose")))
+
+
+def _untrained(source: Source, out: Path, overwrite: bool, progress: bool) -> SimilarityRun:
+    "The encoder that the index `out` keeps, or else a new one for `source`."
+    with RandomState(torch.device("cpu")).kept(), tempfile.TemporaryDirectory() as scratch:
+        if out.exists() and not overwrite:
+            with IndexFile(out) as old:
+                if old.encoder is None:
+                    raise DataError(_OTHER_MODEL.format(out, "that run"))
+                config = SimilarityConfig(**old.encoder["config"])
+                run = SimilarityRun("pose", config, old.encoder["facts"])
+                old.fill(run.encoder, "encoder")
+                run.model = old.model
+                return run
+        # As many segments are cut as these steps would need, which is enough for the components.
+        run, _, _ = measured_run(source, SimilarityConfig(steps=32), Path(scratch), progress)
+    for name, weights in run.encoder.named_parameters():
+        if name.startswith(("animal.", "pair.")):  # the learnt quarter of each region
+            weights.data.zero_()
+    return run
+
+# %% ../../nbs/10_similarity/08_index.ipynb #3002ceb4
 def _number(
     entries: Sequence[Entry], known: Sequence[dict[str, Any]], out: Path
 ) -> dict[int, Entry]:
@@ -57,7 +92,7 @@ def _number(
         for k, entry in new.items()
     }
 
-
+# %% ../../nbs/10_similarity/08_index.ipynb #b1b87b54
 def _write_part(
     path: Path, run: SimilarityRun, header: Header, source: Source, number: int
 ) -> None:
@@ -77,10 +112,19 @@ def _arrays(paths: Sequence[Path]) -> Iterator[tuple[Any, Any]]:
             yield index.features, index.keys
 
 
-def _clocks(path: Path) -> dict[Any, Clock]:
-    with IndexFile(path) as index:
-        videos = index.streams.drop_duplicates("video_id")
-        return {row.video_id: index.clock(row) for row in videos.itertuples()}
+def _held(out: Path, header: Header, overwrite: bool) -> tuple[list[Any], int, dict[Any, Clock]]:
+    "The rows, the number of regions and the clocks that are to be kept of the index `out`."
+    if not out.exists():
+        return [], 0, {}
+    with IndexFile(out) as old:  # which refuses whatever is not an index
+        if overwrite:
+            return [], 0, {}
+        if old.header.model != header.model:
+            raise DataError(
+                _OTHER_MODEL.format(out, "`pose` as RUN" if old.encoder else "that run")
+            )
+        videos = old.streams.drop_duplicates("video_id").itertuples()
+        return old.rows(), old.features.shape[1], {row.video_id: old.clock(row) for row in videos}
 
 # %% ../../nbs/10_similarity/08_index.ipynb #f60a8069
 def index_similar(
@@ -96,11 +140,17 @@ def index_similar(
 ) -> pd.DataFrame:
     """Add `videos` to the HDF5 index `out`, and return the table of all that it then holds.
 
+    `run` is from `train_similar`, or is "pose", to search a dataset's pose with no training.
     `videos` is as for `train_similar`, with `test` as the usual `split`. Those that the index has
     are passed over, and bare files are numbered. `overwrite` starts the index afresh.
     """
-    run = run if isinstance(run, SimilarityRun) else SimilarityRun.load(run)
-    source, out = open_source(videos, run.kind, split=split, fps=fps), Path(out)
+    untrained, out = _means_no_run(run), Path(out)
+    if untrained:
+        source = open_source(videos, "pose", split=split, fps=fps)
+        run = _untrained(source, out, overwrite, progress)
+    else:
+        run = run if isinstance(run, SimilarityRun) else SimilarityRun.load(run)
+        source = open_source(videos, run.kind, split=split, fps=fps)
     config, stride = run.config, run.encoder.stride
     header = Header(
         model=run.checksum,
@@ -110,25 +160,12 @@ def index_similar(
         context=config.context,
         roles=run.kind == "pose",
     )
-
-    def existing() -> tuple[list[dict[str, Any]], int]:
-        if not out.exists():
-            return [], 0
-        with IndexFile(out) as old:  # which refuses whatever is not an index
-            if not overwrite and old.header.model != header.model:
-                raise DataError(
-                    f"{out} was made with another model, whose features cannot be compared with "
-                    "this one's. Give that run, choose another index, or pass --overwrite."
-                )
-            return ([], 0) if overwrite else (old.rows(), old.features.shape[1])
-
-    existing()
+    _held(out, header, overwrite)  # a wrong index is refused before anything is written
     run.to(pick_device(device)).eval()
     parts = Path(f"{out}.parts")
     with sole_writer(parts):
-        (rows, regions), empty = existing(), []
-        paths, clocks = ([out], _clocks(out)) if rows else ([], {})
-        new = _number(source.entries, rows, out)
+        rows, regions, clocks = _held(out, header, overwrite)
+        new, paths, empty = _number(source.entries, rows, out), [out] * bool(rows), []
         for k, entry in Progress(new.items(), "Indexing", unit="video", disable=not progress):
             if not (path := parts / f"{header.model}-{entry.stamp}.h5").exists():
                 _write_part(path, run, header, source, k)
@@ -140,10 +177,10 @@ def index_similar(
                 else:
                     empty.append(entry.video_id)
         if new or overwrite:
-            write_index(out, header, run.model, rows, _arrays(paths), max(regions, 1), clocks)
-        done = [parts / f"{header.model}-{entry.stamp}.h5" for entry in source.entries]
-        for path in done:
-            path.unlink(missing_ok=True)
+            kept = run.encoder if untrained else None
+            write_index(out, header, run.model, rows, _arrays(paths), regions or 1, clocks, kept)
+        for entry in source.entries:
+            (parts / f"{header.model}-{entry.stamp}.h5").unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # while it is ours, and not yet the next writer's
             (parts / ".lock").unlink()
     with contextlib.suppress(OSError):

@@ -30,6 +30,7 @@ from mouse_feats.data.bouts import (
     side_file,
     write_bouts,
 )
+from ..data.clip_lists import HIT
 from ..data.provenance import read_provenance
 from .model import best_matches
 from .store import POOLED_SECONDS, IndexFile
@@ -54,7 +55,7 @@ class Query:
         "The least seconds between two distinct moments."
         return min((self.stop - self.start) / 2, 1)
 
-
+# %% ../../nbs/10_similarity/09_search.ipynb #865e6917
 def _find_video(index: IndexFile, video: int | str) -> pd.DataFrame:
     streams, name = index.streams, str(video)
     if streams.empty:
@@ -143,141 +144,144 @@ def read_query(
     keys[0] = torch.nn.functional.normalize(features.sum((0, 1)), dim=0)
     return Query(row, start, end, features[:, [1, 0, 2]] if exchanged else features, keys)
 
-# %% ../../nbs/10_similarity/09_search.ipynb #3a8e4807
+# %% ../../nbs/10_similarity/09_search.ipynb #6bfff6dc
 _Ids = NDArray[np.int64]
 _PIECE, _AT_ONCE = 2**16, 2**10  # keys that are ranked, and that are read, at a time
 
 
+def _spans(index: IndexFile, query: Query, keys: _Ids) -> tuple[_Ids, _Ids, _Ids]:
+    "The stream, first frame and stop frame of the moment at each of `keys`."
+    table, header = index.columns, index.header
+    stream = table["first_key"].searchsorted(keys, "right") - 1
+    steps = (keys - table["first_key"][stream]) * header.block
+    # An even number of steps has its middle half a step before its key.
+    centre = (steps - (1 - len(query.features) % 2) / 2) / header.hz + header.offset
+    fps, frames = table["fps"][stream], table["n_frames"][stream]
+    length = ((query.stop - query.start) * fps).round().clip(1, frames)
+    first = (centre * fps - length / 2).round().clip(0, frames - length)
+    return stream, first.astype(np.int64), (first + length).astype(np.int64)
+
+# %% ../../nbs/10_similarity/09_search.ipynb #3a8e4807
+def _allowed(
+    index: IndexFile, query: Query, keys: _Ids, other_videos: bool, every: int
+) -> NDArray[np.bool_]:
+    (stream, first, stop), table, row = _spans(index, query, keys), index.columns, query.stream
+    own = table["video_id"][stream] == row.video_id
+    if not other_videos:
+        start = min(round(query.start * row.fps), row.n_frames - 1)
+        end, gap = max(round(query.stop * row.fps), start + 1), round(query.gap * row.fps)
+        own &= (first < end + gap) & (stop > start - gap)
+    solo = table["agent"][stream] == table["target"][stream]
+    on_grid = (keys - table["first_key"][stream]) % every == 0
+    return np.asarray(~own & (solo == (row.agent == row.target)) & on_grid)
+
+
+def _neighbours(index: IndexFile, query: Query) -> _Ids:
+    "The keys whose longest pooling covers the middle of the query."
+    row, header = query.stream, index.header
+    firsts = index.columns["first_key"][index.columns["video_id"] == row.video_id]
+    seconds = np.arange(row.blocks) * header.block / header.hz + header.offset
+    near = np.abs(seconds - (query.start + query.stop) / 2) <= POOLED_SECONDS[-1] / 2
+    return np.asarray((firsts[:, None] + np.flatnonzero(near)).ravel())
+
+# %% ../../nbs/10_similarity/09_search.ipynb #a08295da
+def _likeness(index: IndexFile, weights: Tensor, first: int, stop: int) -> Tensor:
+    "Each of `weights` times the keys from `first` to `stop`, through buffers that fit a cache."
+    stored = np.empty((_AT_ONCE, *index.keys.shape[1:]), index.keys.dtype)
+    wide, found = (
+        torch.empty(_AT_ONCE, weights[0].numel()),
+        torch.empty(stop - first, len(weights)),
+    )
+    for at in range(first, stop, _AT_ONCE):
+        count = min(_AT_ONCE, stop - at)
+        index.keys.read_direct(stored, np.s_[at : at + count], np.s_[:count])
+        wide[:count] = torch.from_numpy(stored[:count]).flatten(1)
+        torch.mm(wide[:count], weights.flatten(1).T, out=found[at - first :][:count])
+    return found.T
+
+# %% ../../nbs/10_similarity/09_search.ipynb #287d86b1
+def _shortlist(
+    index: IndexFile, query: Query, context: float, other_videos: bool, size: int, every: int
+) -> tuple[_Ids, Tensor]:
+    "The `size` best keys, earliest first among equals, and their likeness in context."
+    weights = query.keys.new_zeros(2, *query.keys.shape)
+    weights[0, 0], weights[1, 1:] = query.keys[0], query.keys[1:] / (len(query.keys) - 1)
+    # A long query covers several keys, whose likeness is averaged.
+    longer = max(query.stop - query.start - POOLED_SECONDS[0], 0)
+    half = int(longer * index.header.hz / index.header.block / 2)
+    kept, found, beside = np.zeros(0, np.int64), torch.zeros(0, 2), _neighbours(index, query)
+    for first in range(0, len(index.keys), _PIECE):
+        low, count = max(first - half, 0), min(_PIECE, len(index.keys) - first)
+        near, around = _likeness(index, weights, low, min(first + count + half, len(index.keys)))
+        near = torch.avg_pool1d(near[None], 2 * half + 1, 1, half, count_include_pad=False)[0]
+        shared = beside[(low <= beside) & (beside < low + len(near))] - low
+        around[shared] = around[shared].minimum(near[shared])
+        scores = torch.stack([near.lerp(around, context), around], 1)[first - low :][:count]
+        scores = scores.round(decimals=5)  # or rounding errors would decide between equals
+        floor = found[:, 0].min() if len(kept) == size else -math.inf
+        keys = np.flatnonzero(scores[:, 0] > floor)
+        keys = keys[_allowed(index, query, first + keys, other_videos, every)]
+        kept, found = np.concatenate([kept, first + keys]), torch.cat([found, scores[keys]])
+        best = found[:, 0].argsort(descending=True, stable=True)[:size].sort().values
+        kept, found = kept[best.numpy()], found[best]
+    return kept, found[:, 1]
+
+# %% ../../nbs/10_similarity/09_search.ipynb #936f04e4
+def _clips(index: IndexFile, query: Query, keys: _Ids) -> Iterator[tuple[Tensor, int]]:
+    table, count = index.columns, len(query.features)
+    stream = table["first_key"].searchsorted(keys, "right") - 1
+    counts = np.minimum(count, table["steps"][stream])
+    firsts = (keys - table["first_key"][stream]) * index.header.block - counts // 2
+    firsts = table["first"][stream] + firsts.clip(0, table["steps"][stream] - counts)
+    for key, first, steps in zip(keys.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+        yield torch.from_numpy(index.features[first : first + steps]), key
+
+
+def _scores(index: IndexFile, query: Query, keys: _Ids) -> Tensor:
+    scores = [torch.zeros(0)]
+    for some in batching(keys, max(2**16 // len(query.features) ** 2, 1)):
+        clips, mask, _ = collate_eval(_clips(index, query, some))
+        both = query.features[None], clips.float(), None, mask
+        output, real = index.model.similarity_matrix(*both)
+        scores.append((best_matches(output, real) + best_matches(output.mT, real.mT))[0] / 2)
+    return torch.cat(scores)
+
+# %% ../../nbs/10_similarity/09_search.ipynb #2d250b0e
+def _hit(index: IndexFile, query: Query, key: int, score: float) -> dict[str, Any]:
+    stream, first, stop = (int(x[0]) for x in _spans(index, query, np.array([key])))
+    row: Any = index.streams.iloc[stream]
+    who, ((clip, _),) = [int(row.agent), int(row.target)], _clips(index, query, np.array([key]))
+    if index.header.roles:  # the agent is whichever is more like the query's
+        alike = query.features[:, :2].mean(0) @ clip[:, :2].float().mean(0).T
+        who = who if alike.trace() >= alike.flip(0).trace() else who[::-1]
+    names = Behavior(who[0], who[1], HIT).names
+    start_s, stop_s = index.clock(row).seconds([first, stop]).round(4).tolist()
+    return {
+        **dict(zip(BOUT_COLUMNS, (row.video_id, *names, first, stop), strict=True)),
+        "start_s": start_s,
+        "stop_s": stop_s,
+        "confidence": round(min(max(score / 2 + 0.5, 0), 1), 4),
+        "video_name": row["name"] or None,
+        "video_path": row.path or None,
+        "whole_scene": None if index.header.roles else True,
+    }
+
+
+def _distinct(index: IndexFile, query: Query, keys: _Ids, scores: Tensor, top: int) -> list[Any]:
+    "The `top` best of `keys`, each of which hides whatever it nearly overlaps."
+    (stream, first, stop), left = _spans(index, query, keys), scores.numpy().copy()
+    videos = index.columns["video_id"][stream]
+    hits: list[dict[str, Any]] = []
+    while len(hits) < top and (left > -np.inf).any():
+        k = int(left.argmax())
+        hits.append(_hit(index, query, int(keys[k]), float(left[k])))
+        gap = round(query.gap * index.columns["fps"][stream[k]])
+        left[(videos == videos[k]) & (first < stop[k] + gap) & (stop > first[k] - gap)] = -np.inf
+    return hits
+
+# %% ../../nbs/10_similarity/09_search.ipynb #abfc00ee
 class SimilarityIndex(IndexFile):
     "The index at `path`, open for any number of searches."
-
-    def _spans(self, query: Query, keys: _Ids) -> tuple[_Ids, _Ids, _Ids]:
-        "The stream, first frame and stop frame of the moment at each of `keys`."
-        table, header = self._table, self.header
-        stream = table["first_key"].searchsorted(keys, "right") - 1
-        steps = (keys - table["first_key"][stream]) * header.block
-        # An even number of steps has its middle half a step before its key.
-        centre = (steps - (1 - len(query.features) % 2) / 2) / header.hz + header.offset
-        fps, frames = table["fps"][stream], table["n_frames"][stream]
-        length = ((query.stop - query.start) * fps).round().clip(1, frames)
-        first = (centre * fps - length / 2).round().clip(0, frames - length)
-        return stream, first.astype(np.int64), (first + length).astype(np.int64)
-
-    def _read(self) -> None:
-        super()._read()
-        self._table = {name: column.to_numpy() for name, column in self.streams.items()}
-
-    def _allowed(
-        self, query: Query, keys: _Ids, other_videos: bool, every: int
-    ) -> NDArray[np.bool_]:
-        (stream, first, stop), table, row = self._spans(query, keys), self._table, query.stream
-        own = table["video_id"][stream] == row.video_id
-        if not other_videos:
-            start = min(round(query.start * row.fps), row.n_frames - 1)
-            end, gap = max(round(query.stop * row.fps), start + 1), round(query.gap * row.fps)
-            own &= (first < end + gap) & (stop > start - gap)
-        solo = table["agent"][stream] == table["target"][stream]
-        on_grid = (keys - table["first_key"][stream]) % every == 0
-        return np.asarray(~own & (solo == (row.agent == row.target)) & on_grid)
-
-    def _neighbours(self, query: Query) -> _Ids:
-        "The keys whose longest pooling covers the middle of the query."
-        row, header = query.stream, self.header
-        firsts = self._table["first_key"][self._table["video_id"] == row.video_id]
-        seconds = np.arange(row.blocks) * header.block / header.hz + header.offset
-        near = np.abs(seconds - (query.start + query.stop) / 2) <= POOLED_SECONDS[-1] / 2
-        return np.asarray((firsts[:, None] + np.flatnonzero(near)).ravel())
-
-    def _likeness(self, weights: Tensor, first: int, stop: int) -> Tensor:
-        "Each of `weights` times the keys from `first` to `stop`, through buffers that fit a cache."
-        stored = np.empty((_AT_ONCE, *self.keys.shape[1:]), self.keys.dtype)
-        wide, found = (
-            torch.empty(_AT_ONCE, weights[0].numel()),
-            torch.empty(stop - first, len(weights)),
-        )
-        for at in range(first, stop, _AT_ONCE):
-            count = min(_AT_ONCE, stop - at)
-            self.keys.read_direct(stored, np.s_[at : at + count], np.s_[:count])
-            wide[:count] = torch.from_numpy(stored[:count]).flatten(1)
-            torch.mm(wide[:count], weights.flatten(1).T, out=found[at - first :][:count])
-        return found.T
-
-    def _shortlist(
-        self, query: Query, context: float, other_videos: bool, size: int, every: int
-    ) -> tuple[_Ids, Tensor]:
-        "The `size` best keys, earliest first among equals, and their likeness in context."
-        weights = query.keys.new_zeros(2, *query.keys.shape)
-        weights[0, 0], weights[1, 1:] = query.keys[0], query.keys[1:] / (len(query.keys) - 1)
-        # A long query covers several keys, whose likeness is averaged.
-        longer = max(query.stop - query.start - POOLED_SECONDS[0], 0)
-        half = int(longer * self.header.hz / self.header.block / 2)
-        kept, found, beside = np.zeros(0, np.int64), torch.zeros(0, 2), self._neighbours(query)
-        for first in range(0, len(self.keys), _PIECE):
-            low, count = max(first - half, 0), min(_PIECE, len(self.keys) - first)
-            near, around = self._likeness(weights, low, min(first + count + half, len(self.keys)))
-            near = torch.avg_pool1d(near[None], 2 * half + 1, 1, half, count_include_pad=False)[0]
-            shared = beside[(low <= beside) & (beside < low + len(near))] - low
-            around[shared] = around[shared].minimum(near[shared])
-            scores = torch.stack([near.lerp(around, context), around], 1)[first - low :][:count]
-            scores = scores.round(decimals=5)  # or rounding errors would decide between equals
-            floor = found[:, 0].min() if len(kept) == size else -math.inf
-            keys = np.flatnonzero(scores[:, 0] > floor)
-            keys = keys[self._allowed(query, first + keys, other_videos, every)]
-            kept, found = np.concatenate([kept, first + keys]), torch.cat([found, scores[keys]])
-            best = found[:, 0].argsort(descending=True, stable=True)[:size].sort().values
-            kept, found = kept[best.numpy()], found[best]
-        return kept, found[:, 1]
-
-    def _clips(self, query: Query, keys: _Ids) -> Iterator[tuple[Tensor, int]]:
-        table, count = self._table, len(query.features)
-        stream = table["first_key"].searchsorted(keys, "right") - 1
-        counts = np.minimum(count, table["steps"][stream])
-        firsts = (keys - table["first_key"][stream]) * self.header.block - counts // 2
-        firsts = table["first"][stream] + firsts.clip(0, table["steps"][stream] - counts)
-        for key, first, steps in zip(keys.tolist(), firsts.tolist(), counts.tolist(), strict=True):
-            yield torch.from_numpy(self.features[first : first + steps]), key
-
-    def _scores(self, query: Query, keys: _Ids) -> Tensor:
-        scores = [torch.zeros(0)]
-        for some in batching(keys, max(2**16 // len(query.features) ** 2, 1)):
-            clips, mask, _ = collate_eval(self._clips(query, some))
-            both = query.features[None], clips.float(), None, mask
-            output, real = self.model.similarity_matrix(*both)
-            scores.append((best_matches(output, real) + best_matches(output.mT, real.mT))[0] / 2)
-        return torch.cat(scores)
-
-    def _hit(self, query: Query, key: int, score: float) -> dict[str, Any]:
-        stream, first, stop = (int(x[0]) for x in self._spans(query, np.array([key])))
-        row: Any = self.streams.iloc[stream]
-        who, ((clip, _),) = [int(row.agent), int(row.target)], self._clips(query, np.array([key]))
-        if self.header.roles:  # the agent is whichever is more like the query's
-            alike = query.features[:, :2].mean(0) @ clip[:, :2].float().mean(0).T
-            who = who if alike.trace() >= alike.flip(0).trace() else who[::-1]
-        names = Behavior(who[0], who[1], "similar").names
-        start_s, stop_s = self.clock(row).seconds([first, stop]).round(4).tolist()
-        return {
-            **dict(zip(BOUT_COLUMNS, (row.video_id, *names, first, stop), strict=True)),
-            "start_s": start_s,
-            "stop_s": stop_s,
-            "confidence": round(min(max(score / 2 + 0.5, 0), 1), 4),
-            "video_name": row["name"] or None,
-            "video_path": row.path or None,
-            "whole_scene": None if self.header.roles else True,
-        }
-
-    def _distinct(self, query: Query, keys: _Ids, scores: Tensor, top: int) -> list[Any]:
-        "The `top` best of `keys`, each of which hides whatever it nearly overlaps."
-        (stream, first, stop), left = self._spans(query, keys), scores.numpy().copy()
-        videos = self._table["video_id"][stream]
-        hits: list[dict[str, Any]] = []
-        while len(hits) < top and (left > -np.inf).any():
-            k = int(left.argmax())
-            hits.append(self._hit(query, int(keys[k]), float(left[k])))
-            gap = round(query.gap * self._table["fps"][stream[k]])
-            left[
-                (videos == videos[k]) & (first < stop[k] + gap) & (stop > first[k] - gap)
-            ] = -np.inf
-        return hits
 
     def search(
         self,
@@ -309,8 +313,10 @@ class SimilarityIndex(IndexFile):
         enough = top * (3 * covered // every + 3) * pairs  # if each hit hid its neighbours
         size = max(shortlist // every, enough)
         while True:
-            keys, around = self._shortlist(query, context, other_videos, size, every)
-            hits = self._distinct(query, keys, self._scores(query, keys).lerp(around, context), top)
+            keys, around = _shortlist(self, query, context, other_videos, size, every)
+            hits = _distinct(
+                self, query, keys, _scores(self, query, keys).lerp(around, context), top
+            )
             if len(hits) == top or len(keys) < size:
                 break
             size *= 2  # at a video's ends, many keys are one moment

@@ -17,13 +17,14 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.config import Config
 from ..core.errors import DataError
 from ..core.files import PathLike, atomic_file, check_stamp
 from ..data.clock import Clock
 from .model import SimilarityModel
+from .sources import Encoder
 from ..video.features import find_array
 
 # %% ../../nbs/10_similarity/05_store.ipynb #d27cc136
@@ -53,7 +54,7 @@ def pooled_keys(features: Tensor, header: Header) -> Tensor:
         keys.append(F.normalize(total[last] - total[first], dim=1).float())
     return torch.stack(keys, 1)
 
-# %% ../../nbs/10_similarity/05_store.ipynb #6bc8b523
+# %% ../../nbs/10_similarity/05_store.ipynb #d05f7fed
 def is_index(path: Path) -> bool:
     "Whether the file at `path` says that it is an index, or a part of one."
     try:
@@ -62,7 +63,7 @@ def is_index(path: Path) -> bool:
     except OSError:
         return False
 
-
+# %% ../../nbs/10_similarity/05_store.ipynb #2e80074e
 class IndexFile:
     "An open index. `streams` has a row for each, with its `first` step and `first_key`."
 
@@ -88,33 +89,35 @@ class IndexFile:
                 ) from error
             stack.pop_all()
 
+    def _array(self, name: str) -> Any:
+        return find_array(self._file, name, f"{self.path}: '{name}'")
+
     def _read(self) -> None:
         stamp = {name: np.asarray(value).tolist() for name, value in self._file.attrs.items()}
         check_stamp(stamp, self.path, _KIND, _VERSION)
-
-        def array(name: str) -> Any:
-            return find_array(self._file, name, f"{self.path}: '{name}'")
-
-        about = json.loads(array("about")[:].tobytes())
-        self.header = Header(**about["header"])
+        about = json.loads(self._array("about")[:].tobytes())
+        self.header, self.encoder = Header(**about["header"]), about.get("encoder")
         self.streams = streams = pd.DataFrame(about["streams"], columns=_COLUMNS)
         streams["blocks"] = -(-streams["steps"] // self.header.block)
         streams["first"] = streams["steps"].cumsum() - streams["steps"]
         streams["first_key"] = streams["blocks"].cumsum() - streams["blocks"]
-        self.features, self.keys = array("features"), array("keys")
+        self.columns = {name: column.to_numpy() for name, column in streams.items()}
+        self.features, self.keys = self._array("features"), self._array("keys")
         if [len(self.features), len(self.keys)] != streams[["steps", "blocks"]].sum().tolist():
             raise ValueError("its arrays are not as long as its streams")
         with torch.random.fork_rng([]):
             self.model = SimilarityModel(self.keys.shape[2]).requires_grad_(False).eval()
-        names = self.model.state_dict()
-        self.model.load_state_dict({n: torch.from_numpy(array(f"model/{n}")[:]) for n in names})
+        self.fill(self.model, "model")
+
+    def fill(self, module: nn.Module, group: str) -> None:
+        "Give `module` the weights that are stored under `group`."
+        stored = {name: self._array(f"{group}/{name}")[()] for name in module.state_dict()}
+        module.load_state_dict({name: torch.as_tensor(x) for name, x in stored.items()})
 
     def clock(self, stream: Any) -> Clock:
         "That of the video whose row of `streams` is `stream`."
         name = f"times/{stream.video_id}"
-        if name not in self._file:
-            return Clock(stream.fps)
-        return Clock(stream.fps, find_array(self._file, name, f"{self.path}: '{name}'")[:])
+        return Clock(stream.fps, self._array(name)[:] if name in self._file else None)
 
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(_COLUMNS, row, strict=True)) for row in self.streams[_COLUMNS].to_numpy()]
@@ -128,7 +131,7 @@ class IndexFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-# %% ../../nbs/10_similarity/05_store.ipynb #d05f7fed
+# %% ../../nbs/10_similarity/05_store.ipynb #2a602311
 def write_index(
     path: PathLike,
     header: Header,
@@ -137,19 +140,24 @@ def write_index(
     arrays: Iterable[tuple[Any, Any]],
     regions: int,
     clocks: Mapping[Any, Clock] | None = None,
+    encoder: Encoder | None = None,
 ) -> None:
     """Atomically write `streams`, with features and keys from `arrays`, some streams at a time, and
-    the timestamps of those `clocks`, by video id, that have any."""
+    the timestamps of those `clocks`, by video id, that have any. An `encoder` is stored too."""
     steps, dim = [row["steps"] for row in streams], len(model.focus)
     blocks = sum(-(-count // header.block) for count in steps)
     shapes = {"features": (sum(steps), regions, dim), "keys": (blocks, len(POOLED_SECONDS), dim)}
-    about = json.dumps({"header": header.model_dump(), "streams": streams}).encode()
+    about: dict[str, Any] = {"header": header.model_dump(), "streams": streams}
+    weights = {f"model/{name}": x for name, x in model.state_dict().items()}
+    if encoder is not None:
+        about["encoder"] = {"config": encoder.config.model_dump(), "facts": encoder.facts}
+        weights |= {f"encoder/{name}": x for name, x in encoder.state_dict().items()}
     # Through Python's own file, since HDF5 cannot recover from a full disk by itself.
     with atomic_file(path) as draft, draft.open("w+b") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format=f"mouse_feats.{_KIND}", format_version=_VERSION)
-        file["about"] = np.frombuffer(about, np.uint8)
-        for name, weights in model.state_dict().items():
-            file[f"model/{name}"] = weights.cpu().numpy()
+        file["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        for name, x in weights.items():
+            file[name] = x.cpu().numpy()
         for video_id, clock in (clocks or {}).items():
             if clock.times is not None:
                 file[f"times/{video_id}"] = clock.times

@@ -17,7 +17,7 @@ import pandas as pd
 from ..core.errors import DataError, DataWarning, import_extra, listed
 from ..core.files import PathLike
 from ..data.additions import Kind, Names, action_kinds, action_names
-from ..data.clip_lists import read_clip_list
+from ..data.clip_lists import HIT, are_hits, open_clip_list, read_clip_list
 from ..data.dataset import Dataset, as_dataset, is_dataset, load_dataset, open_split
 from ..data.join import Joined, join_bouts
 from ..data.video import Video
@@ -101,8 +101,12 @@ def _clips(videos: Dataset, clips: pd.DataFrame | PathLike) -> tuple[pd.DataFram
     table = read_clip_list(clips, videos)
     if "action" not in table or table["action"].isna().any() or table["probability"].notna().any():
         return table, None
-    joined = join_bouts(videos, clips)
-    table = read_clip_list(joined.bouts, videos)
+    if joined := None if are_hits(table) else join_bouts(videos, clips):
+        table = read_clip_list(joined.bouts, videos)
+    else:
+        pairs = (" (" + table["agent_id"] + ", " + table["target_id"] + ")").fillna("")
+        why = HIT if "whole_scene" in table else HIT + pairs
+        table = table.assign(agent_id=None, target_id=None, reason=why)
     own = [*map(videos.video, table["video_id"].tolist())]
     spare, ends = [round(one.fps) for one in own], [one.n_frames for one in own]
     return table.assign(
@@ -128,7 +132,8 @@ def annotate(
     """The player with editing, which saves each confirmed stretch into the dataset of `videos`.
 
     It goes through `clips`, or anywhere in `video`, with what `run` predicts as proposals. A
-    table of bouts can be given as `clips`, and is then proposed itself. By
+    table of bouts can be given as `clips`, and is then proposed itself; the hits of
+    `search_similar` are only clips, to be labelled with one's own actions. By
     default the clips and the run are those of the last round. `actions` are names, or a dict that
     gives each as `solo`, `directed` or `undirected`. `by` is the person. The button trains with the
     settings in `training`, and brings `minutes` of new clips of `seconds` each."""
@@ -137,9 +142,11 @@ def annotate(
 
     if not isinstance(videos, Video | Dataset) and not is_dataset(videos):
         raise DataError(f"{videos} is no dataset, so it cannot keep labels. Import it into one.")
-    opened = (
-        as_dataset([videos]) if isinstance(videos, Video) else open_split(videos, split, "train")
-    )
+    videos, split = (as_dataset([videos]), None) if isinstance(videos, Video) else (videos, split)
+    if clips is None:
+        opened = open_split(videos, split, "train")
+    else:
+        opened, _ = open_clip_list(videos, clips, split)
     last_clips, last_run = last_round(opened)
     table, joined = (None, None) if clips is None else _clips(opened, clips)
     if table is None and last_clips:
