@@ -82,7 +82,7 @@ def answers(seeker: mf.Seeker, query: Query, xy: np.ndarray, half: range, at: in
     return half.start + looked, {"seeker": place / scale, "nearest blob": blobs[looked] / scale}
 
 
-def halves(run: Path, video: Path, tracks: mf.Tracks, width: float | None) -> None:
+def halves(run: Path, video: Path, tracks: mf.Tracks) -> None:
     """In each quarter of a half, click where the animals are well tracked and farthest apart."""
     (xy, share), seeker, film = body_points(tracks), mf.load_seeker(run), mf.VideoReader(video)
     centres, rows = body_centres(xy), []
@@ -92,7 +92,7 @@ def halves(run: Path, video: Path, tracks: mf.Tracks, width: float | None) -> No
         half = range(frames[0], frames[-1] + 1)
         for quarter, own in itertools.product(np.array_split(frames, 4), range(2)):
             at = int(quarter[apart[quarter].argmax()])
-            query = open_query(film, at, None, tuple(centres[at, own]), width)
+            query = open_query(film, at, None, tuple(centres[at, own]), None)
             looked, places = answers(seeker, query, xy[at, own], half, at)
             places["stays put"] = np.repeat(centres[[at], own], len(looked), axis=0)
             scores = {k: stays(place, centres[looked], own, near) for k, place in places.items()}
@@ -111,14 +111,14 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--whole", action="store_true")
     parser.add_argument("--animals", type=int)
-    parser.add_argument("--width", type=float, help="for halves; by default that at each click")
+    parser.add_argument("--half", action="store_true", help="a dataset of the first half only")
     args = parser.parse_args()
     tracks = read_pose(args.pose, animals=args.animals).tracks
     if args.action == "halves":
-        halves(args.folder, args.video, tracks, args.width)
+        halves(args.folder, args.video, tracks)
         return
     frames = len(tracks.xy)
-    cut = 0 if args.whole else frames * 2 // 3
+    cut = 0 if args.whole else frames // 2 if args.half else frames * 2 // 3
     if args.action == "dataset":
         first = part(args.video, tracks, slice(cut), args.folder / "first.mp4")
         row = {"lab_id": "lab", "video_id": 1, "video_path": "../first.mp4"}
