@@ -120,11 +120,11 @@ def _latin_fonts(texts: Iterable[Text]) -> Iterator[None]:
     "In this block, those of `texts` that need no more take a small copy of matplotlib's font."
     with contextlib.ExitStack() as undo:
         for text in texts:
-            font = text.get_fontproperties()
-            path = str(font_manager.findfont(font))
+            path = str(font_manager.findfont(font := text.get_fontproperties()))
             if _LATIN >= {*text.get_text()} and path.startswith(get_data_path()):
-                undo.callback(text.set_fontproperties, font.copy())
-                font.set_file(_latin_font(path))
+                undo.callback(text.set_fontproperties, font)
+                (small := font.copy()).set_file(_latin_font(path))
+                text.set_fontproperties(small)
         yield
 
 # %% ../../nbs/00_core/04_plotting.ipynb #b497cb85
