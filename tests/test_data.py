@@ -11,7 +11,7 @@ from mouse_feats.core.errors import DataError
 from mouse_feats.data.bouts import BOUT_COLUMNS, read_bouts
 from mouse_feats.data.dataset import as_dataset, load_dataset
 from mouse_feats.data.tables import read_table, write_table
-from mouse_feats.data.tracks import Tracks, read_points
+from mouse_feats.data.tracks import Tracks, read_points, read_tracks
 from mouse_feats.data.writer import Recording, update_rows, write_dataset
 
 ROW = {"lab_id": "A", "video_id": 1, "frames_per_second": 30}
@@ -185,3 +185,32 @@ def test_a_bad_bout_names_its_row(tmp_path, row):
     (tmp_path / "b.csv").write_text(f"{','.join(BOUT_COLUMNS)}\n\n{row}\n")
     with pytest.raises(DataError, match=r"b\.csv, row 3"):
         read_bouts(tmp_path / "b.csv")
+
+
+@pytest.mark.parametrize("kind", ["whole", "gaps", "shuffled", "late mouse", "late part", "twice"])
+def test_a_file_read_in_pieces_is_the_file_read_whole(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("mouse_feats.data.tracks._PIECE_ROWS", 25)
+    cells = pd.MultiIndex.from_product([range(40), [1, 3], ["nose", "ear", "neck"]])
+    table = cells.to_frame(False, ["video_frame", "mouse_id", "bodypart"])
+    table[["x", "y", "confidence"]] = np.random.default_rng(0).random((240, 3))
+    late = table["video_frame"] > 20
+    table = {
+        "whole": table,
+        "gaps": table[(table.index < 6) | (table["x"] > 0.2)],
+        "shuffled": table.sample(frac=1, random_state=0),
+        "late mouse": table[late | (table["mouse_id"] == 1)],
+        "late part": table[late | (table["bodypart"] != "ear")],
+        "twice": pd.concat([table[:50], table[49:].assign(x=9.0)]),
+    }[kind]
+    table.to_parquet(path := tmp_path / "1.parquet", row_group_size=50, index=False)
+    if kind == "twice":
+        with pytest.raises(DataError, match="two places"):
+            read_tracks(path, 45)
+        return
+    whole = read_points(path, 45).dense()
+    if kind in ("whole", "gaps"):
+        monkeypatch.delattr("mouse_feats.data.tracks.read_points")
+    pieces = read_tracks(path, 45)
+    assert (pieces.mice, pieces.bodyparts) == (whole.mice, whole.bodyparts)
+    np.testing.assert_array_equal(pieces.xy, whole.xy)
+    np.testing.assert_array_equal(pieces.confidence, whole.confidence)

@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['UNSURE', 'MAX_FRAMES', 'MAX_MICE', 'Tracks', 'without_unsure', 'check_size', 'Points', 'read_parquet',
-           'write_parquet', 'read_points', 'write_tracks']
+           'write_parquet', 'read_points', 'read_tracks', 'write_tracks']
 
 # %% ../../nbs/04_data/03_tracks.ipynb #759412b0
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -225,10 +227,10 @@ def _refuse_conflicts(points: Points, path: Path) -> None:
         )
 
 # %% ../../nbs/04_data/03_tracks.ipynb #1e104ab0
-def read_points(path: Path, n_frames: int | None = None, rows: int = 0) -> Points:
-    "Read and check a tracking file, or its first `rows`. By default it ends at its last point."
-    columns = ["video_frame", "mouse_id", "bodypart", "x", "y"]
-    table = read_parquet(path, columns, ["confidence"], coded=["bodypart"], rows=rows)
+_COLUMNS = ("video_frame", "mouse_id", "bodypart", "x", "y")
+
+
+def _points(table: pa.Table, path: Path, n_frames: int | None) -> Points:
     if not table.num_rows:
         raise DataError(f"{path} holds no points. Track the video again, or remove it.")
     frame = _numbers(table, "video_frame", pa.int64(), path)
@@ -244,9 +246,48 @@ def read_points(path: Path, n_frames: int | None = None, rows: int = 0) -> Point
     x, y = _coordinates(table, "x", path), _coordinates(table, "y", path)
     sure = _coordinates(table, "confidence", path) if "confidence" in table.column_names else None
     frames = frame.astype(np.int32, copy=False)
-    points = Points(frames, mouse, part, x, y, sure, mice, bodyparts, n_frames)
-    _refuse_conflicts(points, path)
+    return Points(frames, mouse, part, x, y, sure, mice, bodyparts, n_frames)
+
+# %% ../../nbs/04_data/03_tracks.ipynb #94ea2e8a
+def read_points(path: Path, n_frames: int | None = None, rows: int = 0) -> Points:
+    "Read and check a tracking file, or its first `rows`. By default it ends at its last point."
+    table = read_parquet(path, _COLUMNS, ["confidence"], coded=["bodypart"], rows=rows)
+    _refuse_conflicts(points := _points(table, path, n_frames), path)
     return points
+
+# %% ../../nbs/04_data/03_tracks.ipynb #33b32b92
+_PIECE_ROWS = 2**18
+
+
+def _gathered(pieces: Iterator[Points]) -> Tracks | None:
+    "All `pieces` as one array, if they are in order and have the mice and parts of the first."
+    tracks, last = (first := next(pieces)).dense(), -1
+    for piece in itertools.chain([first], pieces):
+        if piece.mice != first.mice or {*piece.bodyparts} - {*first.bodyparts}:
+            return None
+        part = np.array([*map(first.bodyparts.index, piece.bodyparts)], np.int32)[piece.part]
+        cells = replace(piece, part=part, bodyparts=first.bodyparts)._flat_index()
+        if cells[0] <= last or (cells[1:] <= cells[:-1]).any():
+            return None
+        last, xy = cells[-1], tracks.xy.reshape(-1, 2)
+        xy[:, 0][cells], xy[:, 1][cells] = piece.x, piece.y
+        if tracks.confidence is not None:
+            tracks.confidence.reshape(-1)[cells] = piece.confidence
+    return tracks
+
+
+def read_tracks(path: Path, n_frames: int | None = None) -> Tracks:
+    "The same as `read_points(path, n_frames).dense()`, in far less memory if the file is long."
+    with contextlib.suppress(pa.ArrowException, OSError, KeyError, DataError):
+        if n_frames and path.is_file() and path.stat().st_size > 32 * _PIECE_ROWS:
+            with pa.OSFile(str(path)) as source:
+                file = pq.ParquetFile(source, read_dictionary=["bodypart"], pre_buffer=False)
+                names = [*_COLUMNS, *{"confidence"}.intersection(file.schema_arrow.names)]
+                batches = file.iter_batches(_PIECE_ROWS, columns=names, use_threads=False)
+                pieces = (_points(pa.table(batch), path, n_frames) for batch in batches)
+                if file.metadata.num_rows and (tracks := _gathered(pieces)) is not None:
+                    return tracks
+    return read_points(path, n_frames).dense()
 
 # %% ../../nbs/04_data/03_tracks.ipynb #50491898
 _KEYS = ("video_frame", "mouse_id", "bodypart")

@@ -26,7 +26,14 @@ from .bouts import BOUT_COLUMNS, Behavior, check_bouts, no_bouts
 from .clock import Clock, read_timestamps
 from .identity import Identity, identify
 from .spans import Span, common_spans, merge_spans
-from .tracks import Points, Tracks, check_size, read_parquet, read_points
+from mouse_feats.data.tracks import (
+    Points,
+    Tracks,
+    check_size,
+    read_parquet,
+    read_points,
+    read_tracks,
+)
 
 # %% ../../nbs/04_data/07_video.ipynb #84d68a95
 def _is_empty(cell: object) -> bool:
@@ -335,6 +342,8 @@ class Video:
 
     def tracks(self, bodyparts: Sequence[str] | None = None) -> Tracks:
         "Read the tracking file into one array, for the `bodyparts` given or else all."
+        if bodyparts is None and self.in_memory is None:
+            return read_tracks(self.tracking_path, self.cnt_frames)
         return self.points().dense(bodyparts)
 
     def bouts(self) -> pd.DataFrame | None:

@@ -6,6 +6,7 @@
 __all__ = ['Verdict', 'immobility', 'in_zone', 'proximity', 'nose_proximity', 'nose_to_nose', 'nose_to_tail', 'approach']
 
 # %% ../../nbs/06_measures/04_rules.ipynb #7ae9ad56
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,8 +84,9 @@ def proximity(movement: Movement, agent: int, target: int) -> Verdict:
 
 def nose_proximity(movement: Movement, agent: int, target: int) -> Verdict:
     "The nose of `agent` is within `nose_proximity_cm` of any of the known `points` of `target`."
-    apart = np.abs(movement.part(agent, "nose").places - np.array(movement.points(target)))
-    return _near(movement, np.fmin.reduce(apart), movement.config.nose_proximity_cm)
+    nose = movement.part(agent, "nose").places
+    apart = reduce(np.fmin, (np.abs(nose - point) for point in movement.points(target)))
+    return _near(movement, apart, movement.config.nose_proximity_cm)
 
 
 def nose_to_nose(movement: Movement, agent: int, target: int) -> Verdict:
