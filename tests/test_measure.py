@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import mouse_feats as mf
 from mouse_feats.cli import main
 from mouse_feats.data.clock import Clock
+from mouse_feats.data.join import join_bouts
 from mouse_feats.data.spans import covered
 from mouse_feats.measures.movement import Movement, distance
 from mouse_feats.measures.rules import immobility, in_zone
@@ -369,3 +370,26 @@ def test_real_nose_proximity_against_exploring(shared):
     data = shared / "data/objects"
     found = mf.measure(data, split="test", rename_actions={"nose_proximity": "explore"})
     assert mf.score(data, found.bouts).mean_f1 == pytest.approx(0.74, abs=0.01)
+
+
+def test_every_split_is_measured_unless_one_is_named(tmp_path):
+    row = {"lab_id": "A", "frames_per_second": 30, "pix_per_cm_approx": 10}
+    for split, ids in {"train": [1, 2], "test": [3], "again": [3]}.items():
+        made = [mf.Recording(row | {"video_id": k}, mice(k * WALK / 3)) for k in ids]
+        mf.write_dataset(tmp_path, made, split)
+    with pytest.warns(mf.DataWarning, match="--split again"):
+        found = mf.measure(tmp_path)
+    assert found.animals["video_id"].tolist() == [3, 1, 2]
+    assert found.animals["distance_cm"].tolist() == pytest.approx([180, 60, 120])
+    assert mf.measure(tmp_path, split="train").animals["video_id"].tolist() == [1, 2]
+
+
+def test_an_animal_that_moves_once_keeps_its_own_bouts(tmp_path):
+    tracks = mice(np.where(np.arange(601) < 300, 0.5, 1.5) + 0j, parts=("spot",))
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30, "pix_per_cm_approx": 10}
+    videos = mf.write_dataset(tmp_path / "a", [mf.Recording(row, tracks)])
+    bouts = mf.measure(videos).bouts
+    assert len(join_bouts(videos, bouts).bouts) == len(bouts) == 1
+    other = mf.write_dataset(tmp_path / "b", [mf.Recording(row, mice(WALK))])
+    with pytest.raises(mf.DataError):
+        join_bouts(other, bouts)

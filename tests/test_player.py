@@ -96,3 +96,12 @@ def test_without_the_extra_one_message_names_it(videos, monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
     with pytest.raises(DataError, match=r'pip install "\.\[notebook\]"'):
         mf.view(videos)
+
+
+def test_a_rule_is_shaded_only_where_it_could_not_be_judged(tmp_path):
+    xy = np.full((150, 1, 1, 2), 5, np.float32)
+    xy[60:90] = np.nan
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30, "pix_per_cm_approx": 10}
+    videos = write_dataset(tmp_path, [Recording(row, mf.Tracks(xy, (1,), ("nose",)))])
+    (row,) = mf.view(videos, bouts=mf.measure(videos).bouts)._scene()["rows"]
+    assert (row["name"], row["layers"]["unscored"]) == ("immobility", [(60, 90)])

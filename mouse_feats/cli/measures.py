@@ -24,9 +24,10 @@ def _measure(args: Namespace) -> None:
 def add_commands(commands: Commands) -> None:
     example = "measure pose/ --fps 30 --out measures --zones zones.txt --px-per-cm 12"
     flags = f"config overwrite {POSE_FLAGS}"
-    parser = add_command(commands, "measure", _measure, example, flags, split="test")
+    parser = add_command(commands, "measure", _measure, example, flags)
     add = parser.add_argument
     add("dataset", metavar="DATASET|POSE", nargs="+", help="a dataset, or pose files or folders")
+    add("--split", metavar="S", help="the dataset's split (default: all of them)")
     add("--out", metavar="DIR", required=True, help="the folder to write the tables into")
     text = "a line for each zone, such as 'arena 0,0 400,400' or 'cup: circle 320,80 40'"
     add("--zones", metavar="FILE", help=text)

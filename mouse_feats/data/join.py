@@ -49,7 +49,12 @@ def _by_tracks(wanted: Searched, videos: Dataset) -> list[Video]:
     for some in (_named(wanted, videos), numbered, videos) if wanted.identity else ():
         if found := [video for video in some if same_recording(wanted.identity, video.identity)]:
             return found
-    return []
+    # Tracks that move only once have one mark, which counts only for a video of the same number.
+    return [
+        video
+        for video in numbered
+        if wanted.identity and (wanted.name, wanted.identity) == (video.name, video.identity)
+    ]
 
 # %% ../../nbs/04_data/13_join.ipynb #07ce5f53
 def find_video(wanted: Searched, videos: Dataset) -> Match | None:

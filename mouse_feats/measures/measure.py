@@ -24,7 +24,7 @@ from ..core.errors import DataError, DataWarning, listed, suggest
 from ..core.files import PathLike, atomic_file, repair, written_together
 from ..core.progress import Progress
 from ..data.bouts import BOUT_COLUMNS, Behavior, check_bouts, check_bouts_path
-from ..data.dataset import Dataset, find_splits, is_dataset
+from ..data.dataset import find_splits, is_dataset
 from ..data.facts import animal_facts, animal_name
 from ..data.identity import identify
 from ..data.presence import landmarks, trial_window
@@ -306,8 +306,17 @@ def _check_renaming(renaming: Mapping[str, str], zones: Sequence[Zone]) -> None:
         raise DataError("--rename-actions gives two rules one name. Give each its own.")
 
 
-def _unused(zones: Sequence[Zone], videos: Dataset) -> list[str]:
-    keys = [*map(video_key, videos)]
+_TAKEN = "Give --split {} to measure these videos, as another split has their ids"
+
+
+def _splits(videos: AnyVideos, split: str | None) -> Sequence[str | None]:
+    "Rules learn nothing, so no split is held back. `test` keeps an id that two splits have."
+    if split is None and isinstance(videos, str | os.PathLike) and is_dataset(videos):
+        return sorted(find_splits(videos), key=lambda name: name != "test") or [split]
+    return [split]
+
+
+def _unused(zones: Sequence[Zone], keys: Sequence[str]) -> list[str]:
     used = {zone for key in keys for zone in zones_for(zones, key)}
     strange = dict.fromkeys(zone.video for zone in zones if zone not in used)
     said = f"The zones of these videos are not used, as none has that name: {listed(strange)}."
@@ -331,7 +340,7 @@ def measure(
 ) -> Measures:
     """Measure movement, zones, proximity and contact in `videos`; write into `out` if it is given.
 
-    `videos` is a dataset or its folder, whose `split` is by default `test` or the only one; or pose
+    `videos` is a dataset or its folder, of which every split is measured, or one `split`; or pose
     files, with `films` and further arguments of `import_files`; or `Tracks`, with `fps`. `zones` is
     a zones file, or what `read_zones` gives. The scale is `px_per_cm`, or else a known length among
     the zones, or else the dataset's. `rename_actions` gives a rule's bouts the name of a label, as
@@ -348,14 +357,17 @@ def measure(
     tables = _Tables(config, zones, px_per_cm, rename_actions)
     reading = ImportConfig(**{k: v for k, v in importing.items() if k in ImportConfig.model_fields})
     importing |= {"videos": films} if films else {}
-    with open_videos(videos, split, "test", {}, **importing) as opened:
-        bar: dict[str, Any] = {"unit": "video", "leave": False, "disable": not progress or None}
-        for video in Progress(opened.in_order(), "Measuring", **bar):
-            tables.add(video, opened.table_path)
-        said = _unused(zones, opened)
-    if split is None and isinstance(videos, str | os.PathLike) and is_dataset(videos):
-        others = [other for other in find_splits(videos) if other != opened.split]
-        tables.doubts[f"Split {opened.split} is measured. Give --split for the others"] += others
+    bar: dict[str, Any] = {"unit": "video", "leave": False, "disable": not progress or None}
+    keys = dict[int, str]()
+    for own in _splits(videos, split):
+        with open_videos(videos, own, "test", {}, **importing) as opened:
+            for video in Progress(opened.in_order(), "Measuring", **bar):
+                if video.video_id in keys:
+                    tables.doubts[_TAKEN.format(own)].append(video.title)
+                else:
+                    keys[video.video_id] = video_key(video)
+                    tables.add(video, opened.table_path)
+    said = _unused(zones, [*keys.values()])
     if not tables.animals:
         raise DataError("These videos have objects, but no animal. Check --objects.")
     bouts = tables.bouts()

@@ -26,7 +26,7 @@ from ..data.video import Clip, Video
 from .player import Message, Player, script
 from .questions import Question, imported_actions, labelled, total
 from .rounds import Round
-from .rows import Said, color_of
+from .rows import Row, Said, color_of
 
 if TYPE_CHECKING:
     from mouse_feats.behavior.run import Run
@@ -290,6 +290,9 @@ class Editor(_Training):
             self.video.video_id, self._task.clip if self._task else Clip(0, 1)
         )
         return question.video, question.behaviors
+
+    def _shade(self, video: Video, rows: list[Row]) -> None:
+        "Here the shade is always what is left to label."
 
     def _scene(self) -> Message:
         self._actions |= dict.fromkeys(self.kinds)

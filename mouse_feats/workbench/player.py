@@ -23,7 +23,7 @@ from ..data.bouts import Behavior
 from ..data.dataset import Dataset
 from ..data.facts import animal_name
 from ..data.join import Joined
-from ..data.presence import by_model
+from ..data.presence import by_model, by_rule
 from ..data.spans import without
 from ..data.video import Video
 from ..formats.facts import trial_frames
@@ -189,12 +189,25 @@ class Player(_Placed):
         found = () if said.bouts is None else video.by_behavior(said.bouts)
         return video, [*video.looks_for, *said.curves, *found]
 
+    def _shade(self, video: Video, rows: list[Row]) -> None:
+        "A rule's row that nobody labels is shaded only where the rule could not be judged."
+        joined = self._joined
+        if joined and by_rule(joined) and (searched := joined.searched.get(video.video_id)):
+            unknown = {b: [] for b in searched.behaviors or ()} | {
+                one[:3]: one[3] for one in searched.unknown
+            }
+            gaps = {str(video.canonical(Behavior(*b))): spans for b, spans in unknown.items()}
+            for row in rows:
+                if row["key"] in gaps.keys() - map(str, video.looks_for):
+                    row["layers"]["unscored"] = gaps[row["key"]]
+
     def _scene(self) -> Message:
         said, names = self._says(), self._names()
         video, behaviors = self._shown(said)
         found = {} if said.bouts is None else video.by_behavior(said.bouts)
         self._actions |= dict.fromkeys(behavior.action for behavior in behaviors)
         rows = timeline_rows(video, behaviors, found, names, [*self._actions])
+        self._shade(video, rows)
         called = "bout" if self._joined and not by_model(self._joined) else "prediction"
         called += " or kept label" * bool(self._joined and self._joined.keeps_labels)
         own = {"frame": self.frame, "turn": self._turn, "curves": bool(said.curves)}
