@@ -34,10 +34,13 @@ from .review.report import report
 from .scoring.scores import Scores, score
 
 # %% ../nbs/13_demo.ipynb #bbe1f9d1
+_VERSION = 1
+
+
 def _claim_folder(out: Path) -> None:
     stamp = out / "demo.json"
     if stamp.exists():
-        read_json(stamp, "demo", 1)
+        read_json(stamp, "demo", _VERSION)
         if any(out.glob("data/*_history/*.json")):
             raise DataError(
                 f"Labels have been added to {out / 'data'}, and the demo would replace them. "
@@ -45,7 +48,7 @@ def _claim_folder(out: Path) -> None:
             )
     elif any(path.name != ".lock" for path in out.iterdir()):
         raise DataError(f"{out} holds other files. Give the demo a new or empty folder.")
-    write_json(stamp, {}, "demo", 1)
+    write_json(stamp, {}, "demo", _VERSION)
 
 # %% ../nbs/13_demo.ipynb #dd16ca76
 def _perform(folder: Path, config: TrainConfig, device: torch.device, progress: bool) -> Scores:

@@ -9,7 +9,8 @@ import pytest
 
 import mouse_feats as mf
 
-pages = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tools/site_pages.py")))
+TOOLS = Path(__file__).parents[1] / "tools"
+pages = SimpleNamespace(**runpy.run_path(str(TOOLS / "site_pages.py")))
 
 
 def test_every_public_name_has_a_docstring_of_its_own():
@@ -48,3 +49,15 @@ def test_the_text_under_a_title_reaches_the_site(tmp_path, first, kept):
     prepared.write_text(pages.page("Title", []))
     pages.restore_opening(source, prepared)
     assert ["".join(cell["source"]) for cell in pages.read(prepared)["cells"][1:]] == kept
+
+
+def test_sync_refreshes_a_stale_table_and_then_leaves_it(tmp_path):
+    pytest.importorskip("nbdev")
+    refresh = runpy.run_path(str(TOOLS / "nb.py"))["refresh_tables"]
+    fresh = (pages.NBS / "guides/commands.ipynb").read_text(encoding="utf-8")
+    (path := tmp_path / "commands.ipynb").write_text(fresh.replace("--folds", "--gone"), "utf-8")
+    refresh(path)
+    assert "--folds K" in (text := path.read_text("utf-8"))
+    assert "--gone" not in text
+    refresh(path)
+    assert path.read_text("utf-8") == text

@@ -113,6 +113,7 @@ _STORED = {
     "A dataset, in `dataset.json`": "data.dataset:DATASET_VERSION",
     "The history of its labels": "data.history:HISTORY_VERSION",
     "The side file of bouts, `*.run.json`": "data.provenance:_VERSION",
+    "What `check --json` prints": "data.findings:_VERSION",
     "Probabilities": "behavior.probability_files:_VERSION",
     "A run": "review.run_record:RUN_VERSION",
     "A checkpoint": "training.checkpoints:_VERSION",
@@ -125,6 +126,7 @@ _STORED = {
     "Shards, in `index.json`": "batching.shard_writer:_VERSION",
     "Video features": "video.features:_VERSION",
     "A track cache": "lookup.cache:_VERSION",
+    "The demo's folder": "demo:_VERSION",
 }
 
 

@@ -89,6 +89,7 @@ class Finding:
         return f"{self.problem.removesuffix('.')}, at {times}{more}."
 
 # %% ../../nbs/04_data/19_findings.ipynb #5e6ac4c6
+_VERSION = 1
 _COLUMNS = ["severity", "kind", "split", "video_id", "video_name", "mice", "start_s", "spans"]
 _COLUMNS += ["message", "remedy"]
 
@@ -167,7 +168,7 @@ class Audit:
         rows = [_as_row(one) for one in self._found]
         return {
             "format": "mouse_feats.audit",
-            "format_version": 1,
+            "format_version": _VERSION,
             "videos": dict(self.videos),
             "errors": [row for row in rows if row["severity"] == "error"],
             "warnings": [row for row in rows if row["severity"] == "warning"],
