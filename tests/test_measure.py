@@ -382,6 +382,18 @@ def test_every_split_is_measured_unless_one_is_named(tmp_path):
     assert found.animals["video_id"].tolist() == [3, 1, 2]
     assert found.animals["distance_cm"].tolist() == pytest.approx([180, 60, 120])
     assert mf.measure(tmp_path, split="train").animals["video_id"].tolist() == [1, 2]
+    for split, ids, other in (("test", [3], "train"), ("train", [1, 2], "test")):
+        with pytest.warns(mf.DataWarning, match=f"other splits.*{other}"):
+            joined = join_bouts(mf.load_dataset(tmp_path, split), found.bouts)
+        assert [*joined.searched] == ids
+
+
+def test_a_report_needs_only_the_measures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30, "pix_per_cm_approx": 10}
+    mf.measure(mf.write_dataset("data", [mf.Recording(row, mice(WALK))]), "m")
+    assert [main(f"report data --out r.html {more}".split()) for more in ("", "--measures m")] == [1, 0]
+    assert pd.read_csv("r_tables/movement.csv")["distance_cm"].item() == pytest.approx(180)
 
 
 def test_an_animal_that_moves_once_keeps_its_own_bouts(tmp_path):

@@ -186,6 +186,7 @@ def test_a_pdf_embeds_its_letters_whether_or_not_the_small_font_is_kept(
     with matplotlib.rc_context({"pdf.compression": 0}), warnings.catch_warnings():
         warnings.simplefilter("error")
         drawn = plotting.figure_file(ax.figure, "pdf")
-    assert b"/FontFile2" in drawn and b"LastResort" not in drawn
+    assert b"/FontFile2" in drawn
+    assert b"LastResort" not in drawn
     assert len([*tmp_path.glob("*.ttf")]) == (cache == ".")
     assert ax.title.get_fontproperties().get_file() is None

@@ -7,8 +7,10 @@ __all__ = ['add_commands']
 
 # %% ../../nbs/14_cli/05_review.ipynb #3bbbf890
 from argparse import SUPPRESS, Namespace
+from pathlib import Path
 
 from .options import POSE_FLAGS, Commands, add_command, add_flag, given
+from ..core.errors import DataError
 
 # %% ../../nbs/14_cli/05_review.ipynb #87115711
 def _report(args: Namespace) -> None:
@@ -19,8 +21,12 @@ def _report(args: Namespace) -> None:
     flags = given(
         args, "split compare reference cage bin_seconds run measures clips actions undirected films"
     )
-    paths = [args.dataset, args.bouts, *args.more]
-    first = next((k for k in range(1, len(paths)) if holds_bouts(paths[k])), -1)
+    paths = [args.dataset, *filter(None, [args.bouts]), *args.more]
+    if len(paths) == 1 and not args.measures:
+        raise DataError("There are no bouts to report on. Give a bouts file, or --measures.")
+    only_rules = args.measures and len({Path(path).suffix for path in paths}) == 1
+    found = (k for k in range(1, len(paths)) if holds_bouts(paths[k]))
+    first = next(found, len(paths) if only_rules else -1)
     print(report(paths[:first], paths[first:], args.out, **flags, **given(args, POSE_FLAGS)))
 
 
@@ -41,7 +47,8 @@ def _add_report(commands: Commands) -> None:
     add = parser.add_argument
     text = "the dataset that the bouts are in, or the pose files or folders that were predicted"
     add("dataset", metavar="DATASET|POSE...", help=text)
-    add("bouts", metavar="BOUTS.csv", help="what predict or measure wrote, both, or any bouts file")
+    text = "what predict or measure wrote, both, or any bouts file; not needed with --measures"
+    add("bouts", metavar="BOUTS.csv", help=text).required = False  # nargs="?" must precede flags
     add("more", nargs="*", default=(), help=SUPPRESS)  # with several pose files, the bouts are last
     text = "the page to write; REPORT_tables and REPORT_figures go beside it"
     add("--out", metavar="REPORT.html", required=True, help=text)

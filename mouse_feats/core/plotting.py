@@ -95,7 +95,7 @@ def fit_fonts(*artists: Artist) -> None:
         )
 
 # %% ../../nbs/00_core/04_plotting.ipynb #88650ba5
-_LATIN = frozenset("−–—’\n").union(map(chr, range(32, 256)))
+_LATIN = frozenset("\N{MINUS SIGN}\n").union(map(chr, range(32, 256)))
 
 
 @cache
@@ -121,7 +121,7 @@ def _latin_fonts(texts: Iterable[Text]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for text in texts:
             path = str(font_manager.findfont(font := text.get_fontproperties()))
-            if _LATIN >= {*text.get_text()} and path.startswith(get_data_path()):
+            if {*text.get_text()} <= _LATIN and path.startswith(get_data_path()):
                 undo.callback(text.set_fontproperties, font)
                 (small := font.copy()).set_file(_latin_font(path))
                 text.set_fontproperties(small)

@@ -19,7 +19,7 @@ from ..core.errors import DataError, DataWarning, listed
 from ..core.files import PathLike
 from .bouts import BOUT_COLUMNS, mouse_number, read_bouts
 from .clock import Clock
-from .dataset import Dataset
+from .dataset import Dataset, find_splits, load_dataset
 from .identity import counterparts, same_recording
 from .provenance import Provenance, Searched, bouts_checksum, read_provenance
 from .video import Video
@@ -279,14 +279,30 @@ def _join_video(
     return own, rows
 
 # %% ../../nbs/04_data/13_join.ipynb #8a827cb9
+_OTHER_SPLIT = "The rules' bouts of other splits are left out. Give --split for those of"
+
+
+def _other_splits(provenance: Provenance | None, videos: Dataset) -> dict[object, str]:
+    "`measure` covers every split. This is the split of each id and name that only another has."
+    if not (provenance and provenance.source == "rule" and videos.table_path.is_file()):
+        return {}
+    if not (lacking := {one.video_id for one in provenance.videos} - {v.video_id for v in videos}):
+        return {}
+    others = (load_dataset(videos.root, s) for s in find_splits(videos.root) if s != videos.split)
+    return {(v.video_id, v.name): v.split for own in others for v in own if v.video_id in lacking}
+
+# %% ../../nbs/04_data/13_join.ipynb #38a9856f
 def _join_videos(
     table: pd.DataFrame, provenance: Provenance | None, videos: Dataset, doubts: _Doubts
 ) -> tuple[pd.DataFrame, dict[int, Searched]]:
     "`table` in the terms of `videos`, and what is known of each video that it is about."
     pieces: dict[int, pd.DataFrame] = {}
     searched: dict[int, Searched] = {}
-    renumbered = False
+    renumbered, elsewhere = False, _other_splits(provenance, videos)
     for claim, rows in claimed_videos(table, provenance):
+        if split := elsewhere.get((claim.video_id, claim.name)):
+            doubts[_OTHER_SPLIT] = [*dict.fromkeys([*doubts[_OTHER_SPLIT], (None, split)])]
+            continue
         if renumbered and rows.empty and not (claim.identity or claim.name):
             continue  # a bare id, among ids that have proved to be another dataset's
         if (placed := _join_video(claim, rows, videos, doubts)) is None:
