@@ -190,3 +190,12 @@ def test_a_pdf_embeds_its_letters_whether_or_not_the_small_font_is_kept(
     assert b"LastResort" not in drawn
     assert len([*tmp_path.glob("*.ttf")]) == (cache == ".")
     assert ax.title.get_fontproperties().get_file() is None
+
+
+@pytest.mark.parametrize("groups", [["WT, male", "KO, female"], ["vehicle", "3 mg", "10 mg"]])
+def test_a_figure_shows_the_control_first(groups):
+    rows = pd.DataFrame({"group": groups[::-1], "percent_time": range(len(groups))})
+    (ax,) = mf.plot_action(rows.assign(action="rear"), "rear").axes
+    assert [label.get_text() for label in ax.get_xticklabels()] == groups
+    dots = [line.get_ydata()[0] for line in ax.lines if line.get_label() == "_animals"]
+    assert dots == [*range(len(groups))][::-1]

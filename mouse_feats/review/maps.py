@@ -26,7 +26,7 @@ from ..data.video import Video
 from ..measures.cleaning import Floats, Places
 from ..measures.movement import Movement
 from ..measures.zones import Zone, regions_for, scale_for, video_key
-from .design import Names
+from .design import Names, in_order
 from .ethogram import COLORS, PLAIN_TEXT
 from .groups import group_of, study_columns
 from .plots import BLUES, TEXT, plain_axes, wrapped
@@ -140,8 +140,8 @@ def _lab_maps(study: Study, trials: Sequence[Trial], factors: Sequence[str]) -> 
     )
     side = float(np.ptp(ends, axis=1).max()) / 24 or 1
     y, x = (np.arange(axis.min() - side / 2, axis.max() + side, side) for axis in ends)
-    for group, own_paths in sorted(paths.items()):
-        shares = [np.histogram2d(p[0], p[1], (y, x))[0] / p.shape[1] for p in own_paths]
+    for group in in_order(paths):
+        shares = [np.histogram2d(p[0], p[1], (y, x))[0] / p.shape[1] for p in paths[group]]
         same = len({b"".join(ring.tobytes() for ring in one) for one in outlines[group]}) == 1
         about = trials[0].video.lab_id, group, len(shares), unit
         yield Occupancy(*about, x, y, 100 * np.mean(shares, 0), outlines[group][0] * same)

@@ -15,7 +15,15 @@ from matplotlib.figure import Figure
 
 from .maps import Occupancy, arena_of, plot_occupancy, plot_tracks
 from .page import Section, Table
-from .plots import MOVEMENT, TEXT, panels, plot_action, plot_actions, wrapped
+from mouse_feats.review.plots import (
+    MOVEMENT,
+    TEXT,
+    panels,
+    parts_of,
+    plot_action,
+    plot_actions,
+    wrapped,
+)
 from .study import Study
 from .transitions import plot_transitions
 
@@ -106,7 +114,7 @@ def transitions_section(transitions: pd.DataFrame) -> Section:
     plots = list[tuple[str, Figure]]()
     for source, own in transitions.groupby("source"):
         grouped = "group" in own and 0 < own["group"].nunique() <= 4
-        groups = [*own.groupby("group")] if grouped else [("All animals", own)]
+        groups = parts_of(own) if grouped else [("All animals", own)]
         name, count = f"Transitions{' of rules' * (source == 'rule')}", own["from_action"].nunique()
         if count > 1:
             size = min(3 + 0.34 * count, 7), min(1.8 + 0.26 * count, 8)
