@@ -111,14 +111,13 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--whole", action="store_true")
     parser.add_argument("--animals", type=int)
-    parser.add_argument("--half", action="store_true", help="a dataset of the first half only")
     args = parser.parse_args()
     tracks = read_pose(args.pose, animals=args.animals).tracks
     if args.action == "halves":
         halves(args.folder, args.video, tracks)
         return
     frames = len(tracks.xy)
-    cut = 0 if args.whole else frames // 2 if args.half else frames * 2 // 3
+    cut = 0 if args.whole else frames * 2 // 3
     if args.action == "dataset":
         first = part(args.video, tracks, slice(cut), args.folder / "first.mp4")
         row = {"lab_id": "lab", "video_id": 1, "video_path": "../first.mp4"}
