@@ -25,7 +25,10 @@ def commands(parser, name=""):
 
 
 COMMANDS = commands(build_parser())
-PAGES = [NBS / "index.ipynb", *sorted(NBS.glob("guides/*.ipynb"))]
+PAGES = [
+    NBS / "index.ipynb",
+    *sorted([*NBS.glob("guides/*.ipynb"), *NBS.glob("tutorials/*.ipynb")]),
+]
 
 
 def prose(page):

@@ -19,7 +19,7 @@ def test_all_that_is_offered_is_pinned():
 
 def test_all_that_the_guides_show_is_pinned():
     nbs, known, shown = Path(__file__).parents[1] / "nbs", pinned(), set()
-    for path in [nbs / "index.ipynb", *nbs.glob("guides/*.ipynb")]:
+    for path in [nbs / "index.ipynb", *nbs.glob("guides/*.ipynb"), *nbs.glob("tutorials/*.ipynb")]:
         cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
         text = "\n".join("".join(cell["source"]) for cell in cells)
         text = text.replace("from mouse_feats.cli import reference", "")  # hidden from readers
