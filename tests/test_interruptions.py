@@ -30,6 +30,7 @@ from mouse_feats.cli import main
 from mouse_feats.core.files import atomic_file, repair
 from mouse_feats.data.history import changing
 from mouse_feats.data.simulate import simulate_recording
+from mouse_feats.review import page, report
 from mouse_feats.review.clips import read_clips
 from mouse_feats.video.encode import write_video
 
@@ -160,7 +161,6 @@ HEAVY = """demo behavior.pretrain formats.exporter formats.shards seeker.train s
 similarity.train similarity.index similarity.search lookup.kernel data.audit"""
 PRELOAD = [f"mouse_feats.{name}" for name in HEAVY.split()]
 PRELOAD += ["pytest", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.pyplot"]
-PRELOAD += ["matplotlib.backends.backend_pdf", "fontTools.subset", "scipy.stats"]
 
 
 def simulate(root):
@@ -238,6 +238,8 @@ def child(command, folder, fault, at, errors, gate):
         threading.excepthook = lambda _: None  # TensorBoard's thread reports a full disk too
     if fault == "read-only" and os.getuid() == 0:  # give up root's right to write anywhere
         ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
+    if command.startswith("report"):  # drawing is most of its time, and writes nothing
+        page.figure_file = report.figure_file = lambda _, kind: kind.encode() * 1000
     code = perform(command)
     gate.send(counts)
     sys.exit(code)

@@ -392,7 +392,10 @@ def test_a_report_needs_only_the_measures(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     row = {"lab_id": "A", "video_id": 1, "frames_per_second": 30, "pix_per_cm_approx": 10}
     mf.measure(mf.write_dataset("data", [mf.Recording(row, mice(WALK))]), "m")
-    assert [main(f"report data --out r.html {more}".split()) for more in ("", "--measures m")] == [1, 0]
+    assert [main(f"report data --out r.html {more}".split()) for more in ("", "--measures m")] == [
+        1,
+        0,
+    ]
     assert pd.read_csv("r_tables/movement.csv")["distance_cm"].item() == pytest.approx(180)
 
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..core.errors import listed
 from ..data.presence import by_model, by_rule
+from .accuracy_sections import SPAN, accuracy_section, label_next_section
 from .groups import MEASURES
 from .maps import Occupancy
 from .methods import counted, simulated, tests_used, unwatched
@@ -28,10 +29,8 @@ from mouse_feats.review.panel_sections import (
 from mouse_feats.review.plots import (
     MOVEMENT,
     plot_animals,
-    plot_confusions,
     plot_effects,
     plot_pairs,
-    plot_scores,
     plot_time_course,
 )
 from .study import Study
@@ -85,7 +84,6 @@ _MOST_PLOTS = 12
 _AMOUNTS = "Time (s): total_s .1f | Watched (s): observed_s .1f | % of time: percent_time .1f"
 _AMOUNTS += " | Bouts: bouts d | Mean length (s): mean_length_s .2f | Latency (s): latency_s .1f"
 _AMOUNTS += " | Biased: biased"
-_SPAN = "From (s): start_s .1f | To (s): stop_s .1f"
 
 
 def _commonest(table: pd.DataFrame) -> tuple[list[str], str]:
@@ -195,85 +193,6 @@ def _groups(tables: _Tables, column: str) -> Section:
         [Table("groups", "Differences", shown, f"{columns} | Bias: bias s", remark)],
     )
 
-# %% ../../nbs/08_review/11_sections.ipynb #9c370eb1
-_TERMS = (
-    "Precision is the share of predicted frames that were labelled, and recall the share of "
-    "labelled frames that were predicted. F1 is their harmonic mean, from 0 to a perfect 1. Bout "
-    "F1 counts bouts instead, which match if they overlap by half. Time bias and count bias say "
-    "how much more time, or how many more bouts, were predicted than labelled: +10% is a tenth too "
-    "many. Count error is how far off a video's count is, either way. Time r is the correlation of "
-    "predicted with labelled time across videos."
-)
-
-
-def _disagreements(study: Study, tables: _Tables, title: str) -> list[Table]:
-    if (rows := tables.get("disagreements")) is None:
-        return []
-    titles = {trial.video.video_id: trial.title for trial in study.trials}
-    shown = rows.assign(video_name=rows["video_id"].map(titles))
-    columns = f"Video: video_name | Animals: who | Action: action | Error: kind | {_SPAN}"
-    return [Table("disagreements", title, shown, f"{columns} | Length (s): seconds .1f")]
-
-
-def _accuracy(study: Study, tables: _Tables) -> Section:
-    if study.joined.are_labels:
-        text = "These bouts are the videos' own labels, so there is nothing to score them by. "
-        text += "The command agree compares two people's labels."
-        edits = _disagreements(study, tables, "Differences from the dataset's labels")
-        return Section("accuracy", "Accuracy", text, (), edits)
-    if by_rule(study.joined):
-        text = "These bouts follow stated rules. To compare a rule with labels, "
-        return Section("accuracy", "Accuracy", f"{text}use the command score.")
-    if study.joined.keeps_labels:
-        text = "These bouts hold people's labels, and so are not scored against them. For the "
-        text += "model's accuracy, report on bouts that were predicted without --keep-labels."
-        return Section("accuracy", "Accuracy", text)
-    if study.scores is None:
-        text = "No video here has labels of these actions, so accuracy on these videos is unknown."
-        if "audit_scores" in tables:
-            text = "The only labels here are an audit's. Its scores are under Corrected totals."
-        return Section("accuracy", "Accuracy", text)
-    scores, confusions = tables["scores"], tables["confusions"]
-    columns = "Lab: lab_id | Action: action | Videos: n_videos d | Bouts labelled: n_bouts .0f"
-    columns += " | Frame F1: f1 .2f | Precision: p .2f | Recall: r .2f"
-    columns += " | Bout F1: bout_f1_50 .2f | Time bias: time_bias +.0%"
-    columns += " | Count bias: count_bias +.0% | Count error: count_error .0% | Time r: time_r .2f"
-    each = "Video: video_name | Action: action | Frame F1: f1 .2f | Bout F1: bout_f1_50 .2f"
-    each += " | Bouts labelled: true_bouts d | Predicted: predicted_bouts d"
-    each += " | Time labelled (s): true_seconds .1f | Predicted (s): predicted_seconds .1f"
-    each += " | Biased: biased"
-    notes = [_TERMS, *study.scores.to_dict()["notes"]]
-    sizes = study.scores.counts.groupby(keys := ["lab_id", "action"]).agg(
-        n_videos=("video_id", "nunique"), n_bouts=("true_bouts", "sum")
-    )
-    shown = scores.assign(p=scores["precision"], r=scores["recall"]).join(sizes, on=keys)
-    return Section(
-        "accuracy",
-        "Accuracy",
-        f"Against the labels of {counted(len(study.scored), 'video')}, in every frame that was "
-        "scored, with 95% intervals from resampling.",
-        [("F1 by action", plot_scores(scores)), ("Confusions", plot_confusions(confusions))],
-        [
-            Table("scores", "Scores", shown, columns, " ".join(notes)),
-            Table("video_scores", "Video by video", tables["video_scores"], each),
-            *_disagreements(study, tables, "Worst disagreements"),
-        ],
-    )
-
-# %% ../../nbs/08_review/11_sections.ipynb #656fc186
-def _label_next(study: Study, stretches: pd.DataFrame) -> Section:
-    text = "The unscored stretches where the model is least sure. Labels teach it most here. They "
-    text += "are no fair sample, so train on them, and measure accuracy elsewhere."
-    if "confidence" not in study.bouts or study.bouts["confidence"].isna().all():
-        text = "No bout has a confidence, so there is nothing to rank."
-    elif stretches.empty:
-        text = "No doubtful bout lies outside what has been scored already."
-    columns = f"Video: video_name | Actions, least sure first: actions | {_SPAN} | Bouts: bouts d"
-    columns += " | Lowest confidence: lowest_confidence .2f"
-    return Section(
-        "label", "Label next", text, (), [Table("uncertain", "Stretches", stretches, columns)]
-    )
-
 # %% ../../nbs/08_review/11_sections.ipynb #ddc8246e
 def sections(
     study: Study,
@@ -296,7 +215,7 @@ def sections(
     videos = "Video: video_name | Lab: lab_id | Labelled: labelled | To the model: model"
     videos += " | Trial from (s): trial_start_s .1f | To (s): trial_stop_s .1f | Animals: animals d"
     videos += " | Watched (s): observed_s .1f | Tracked: coverage .1% | Bouts: bouts d"
-    played = f"Clip: play | Video: title | Animals: who | Action: action | {_SPAN}"
+    played = f"Clip: play | Video: title | Animals: who | Action: action | {SPAN}"
     yield Section(
         "ethograms",
         "Ethograms",
@@ -309,5 +228,5 @@ def sections(
     )
     if "unlike" in tables:
         yield unlike_section(tables["unlike"])
-    yield _accuracy(study.sources[0], tables)
-    yield _label_next(study, tables["uncertain"])
+    yield accuracy_section(study.sources[0], tables)
+    yield label_next_section(study, tables["uncertain"])

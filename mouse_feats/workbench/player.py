@@ -193,9 +193,8 @@ class Player(_Placed):
         "A rule's row that nobody labels is shaded only where the rule could not be judged."
         joined = self._joined
         if joined and by_rule(joined) and (searched := joined.searched.get(video.video_id)):
-            unknown = {b: [] for b in searched.behaviors or ()} | {
-                one[:3]: one[3] for one in searched.unknown
-            }
+            unknown: dict[Any, Any] = {b: [] for b in searched.behaviors or ()}
+            unknown |= {one[:3]: one[3] for one in searched.unknown}
             gaps = {str(video.canonical(Behavior(*b))): spans for b, spans in unknown.items()}
             for row in rows:
                 if row["key"] in gaps.keys() - map(str, video.looks_for):
