@@ -12,6 +12,8 @@ format:
     toc: true
     code-overflow: wrap
     tbl-colwidths: false
+    include-in-header:
+      text: "<style>main img { max-width: 100%; height: auto; }</style>"
     grid:
       body-width: 1000px
 
