@@ -1,5 +1,6 @@
 """Measures against motion worked on paper, and against real files. Unless said, data is made up."""
 
+import dataclasses
 import json
 import math
 import warnings
@@ -19,6 +20,7 @@ from mouse_feats.data.spans import covered
 from mouse_feats.measures.movement import Movement, distance
 from mouse_feats.measures.rules import immobility, in_zone
 from mouse_feats.measures.zones import regions_for, scale_for
+from mouse_feats.review.methods import methods_text
 
 PARTS = ("nose", "body_center", "tail_base")
 QUICK = settings(max_examples=40, deadline=None, derandomize=True)
@@ -208,6 +210,20 @@ def test_with_no_scale_pixels_are_never_taken_for_centimetres():
         found = mf.measure(mice(WALK, parts=("spot",)), fps=30, zones=[zone])
     assert found.bouts["action"].tolist() == ["in_a"]
     assert found.animals["immobile_s"].isna().all()
+
+
+def test_a_report_of_one_video_with_no_scale_reads_well(tmp_path):
+    one = mf.simulate_recording(seed=0, video_id=1, seconds=20, mice=1, labeled=["rear"])
+    row = {key: value for key, value in one.row.items() if "pix_per_cm" not in key}
+    tracks = mf.Tracks(one.tracks.xy[:, :, :1], (1,), ("spot",))
+    videos = mf.write_dataset(tmp_path, [dataclasses.replace(one, row=row, tracks=tracks)])
+    with pytest.warns(mf.DataWarning, match="nose and tail_base .see --rename-parts"):
+        measured = mf.measure(videos)
+    with pytest.warns(mf.DataWarning, match=r"trained on video 1\."):
+        mf.score(videos, bouts := videos.bouts().assign(trained_on=True))
+    methods = methods_text(mf.load_study(videos, [bouts, measured]))
+    assert "For movement: " in methods
+    assert "as the model was trained on that video." in methods
 
 
 def test_sitting_on_an_edge_is_one_visit_or_none():

@@ -274,6 +274,6 @@ def known_animals(labels: Sequence[VideoLabels], splits: Sequence[Split]) -> str
     if not any(known):
         return MAYBE_KNOWN_ANIMALS if unnamed else ""
     return (
-        "This is a score on known animals: they were too few to keep apart, so "
-        f"{sum(known)} of {len(known)} held-out videos had one that was also trained on."
+        f"This is a score on known animals: in {sum(known)} of {len(known)} held-out videos, the "
+        "model had met an animal in training, as there were too few animals to keep some apart."
     )

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..core.display import counted
 from ..core.errors import DataError, listed, suggest
 from ..core.files import PathLike
 from ..core.progress import Progress
@@ -78,7 +79,9 @@ def refuse_errors(videos: Dataset) -> None:
             errors += [one for one in unread + late if video.labeled or one.kind == "labels"]
             del points  # before the next video's are read
     if errors:
-        heading = f"{videos.table_path} has {len(errors)} error(s) to correct before training:"
+        heading = (
+            f"{videos.table_path} has {counted(len(errors), 'error')} to correct before training:"
+        )
         raise DataError("\n".join([heading, *by_place(errors)]))
 
 # %% ../../nbs/04_data/20_audit.ipynb #d7385c98
@@ -313,7 +316,7 @@ def _coverage(split: str, audits: Sequence[_VideoAudit]) -> Iterator[Finding]:
     for action in dict.fromkeys(itertools.chain(*labelled)) if split != "test" else ():
         counts = [bouts[action] for bouts in labelled if bouts.get(action)]
         if sum(counts) < 10:
-            problem = f"{action} has {sum(counts)} bout(s), too few to learn and validate."
+            problem = f"{action} has {counted(sum(counts), 'bout')}, too few to learn and validate."
             yield Finding("rare", problem, split=split)
         elif len(counts) == 1 < len(labelled):
             problem = f"{action} occurs in one video only, so no other can validate it."

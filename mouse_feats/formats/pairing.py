@@ -316,7 +316,8 @@ class _Matcher:
                 if claim.surplus and (claim.stated or re.search(r"\d", claim.surplus)):
                     self.remarks.notes.append(
                         f"{claim.name} is taken for the video {claim.pairing.name}, since their "
-                        "names begin alike. If they are two videos, say what pairs (--pairs)."
+                        "names begin alike. If that is right, do nothing. If not, give --pairs a "
+                        "table with the columns pose and labels, and a row for each video."
                     )
         return found
 

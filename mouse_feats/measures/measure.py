@@ -138,7 +138,10 @@ _NO_SCALE = (
     "With no scale (give --px-per-cm, or a length in --zones), distances are in pixels, and "
 )
 _BY_BODY = _NO_SCALE + "the rules take an animal to be {:g} cm from nose to tail base, in videos"
-_NO_RULES = _NO_SCALE + "immobility, proximity, contact and approach are not measured, in videos"
+_NO_RULES = _NO_SCALE + (
+    "immobility, proximity, contact and approach are not measured. Parts called nose and tail_base "
+    "(see --rename-parts on import) would let the animals' length stand in for one. See videos"
+)
 _NO_VISIT = "No animal is ever in any zone. Check that the zones are in the pixels of videos"
 _NO_ZONES = "Other videos have zones, but there are none for"
 

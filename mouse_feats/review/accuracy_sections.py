@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from ..core.display import counted
 from ..data.presence import by_rule
-from .methods import counted
 from .page import Section, Table
 from .plots import plot_confusions, plot_scores
 from .study import Study

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..core.display import counted
 from ..core.errors import listed
 from ..data.bouts import Behavior
 from ..data.presence import as_predicted
 from ..data.spans import common_spans, without
 from .design import Names
 from .groups import group_of, study_columns
-from .methods import counted
 from .page import Section, Table
 from .study import Study
 from .trial import Trial

@@ -12,12 +12,13 @@ from functools import partial
 
 import pandas as pd
 
-from ..core.errors import listed
+from ..core.display import counted
+from ..core.errors import listed, videos_listed
 from ..data.presence import by_model, by_rule
 from .accuracy_sections import SPAN, accuracy_section, label_next_section
 from .groups import MEASURES
 from .maps import Occupancy
-from .methods import counted, simulated, tests_used, unwatched
+from .methods import simulated, tests_used, unwatched
 from .page import Section, Table
 from mouse_feats.review.panel_sections import (
     action_figures,
@@ -60,7 +61,7 @@ def cautions(study: Study, tables: _Tables) -> Iterator[str]:
     "What a reader should know first."
     yield from simulated(study)
     if trained := [k for k, flag in study.flags("trained_on").items() if flag]:
-        yield f"The model was trained on videos {listed(sorted(trained))}, and does better there."
+        yield f"The model was trained on {videos_listed(sorted(trained))}, and does better there."
     yield from study.doubts
     yield from unlike_cautions(study, tables["animals"])
     yield from unwatched(study)

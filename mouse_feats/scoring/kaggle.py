@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..core.errors import DataError, DataWarning, listed
+from ..core.errors import DataError, DataWarning, listed, videos_listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS, Behavior, read_bouts
 from ..data.dataset import Dataset, open_split, read_split_table
@@ -135,7 +135,7 @@ def _kaggle_scores(
         _warn(f"Ignored: bouts in videos {listed(strangers)}, which the videos table lacks.")
     flagged = set(bouts["video_id"][bouts["trained_on"]]) if "trained_on" in bouts else set()
     if trained := sorted(flagged & set(true)):
-        _warn(f"Too good, as the model was trained on videos {listed(trained)}.")
+        _warn(f"Too good, as the model was trained on {videos_listed(trained)}.")
     rows = []
     for video_id, happened in true.items():
         lab_id, labeled, _ = listings[video_id]

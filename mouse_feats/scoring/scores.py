@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from ..core.display import bar, counted, form, grid, notes, tag
-from ..core.errors import DataError, DataWarning, listed, suggest
+from ..core.errors import DataError, DataWarning, listed, suggest, videos_listed
 from ..core.files import PathLike
 from ..data.bouts import BOUT_COLUMNS, Behavior
 from ..data.dataset import Dataset, open_split
@@ -142,7 +142,7 @@ def _split_trained(
     if not (trained := [video_id for video_id in labelled if flags.get(video_id)]):
         return labelled, [], []
     if include or all(flags.get(video_id, True) for video_id in labelled):
-        doubt = f"Too good, as the model was trained on videos {listed(trained)}."
+        doubt = f"Too good, as the model was trained on {videos_listed(trained)}."
         return labelled, trained, [doubt]
     doubts = [f"Left out, as the model was trained on them: videos {listed(trained)}."]
     if silent := [video_id for video_id in labelled if video_id not in flags]:
