@@ -17,3 +17,14 @@ def test_links_between_notebooks_lead_somewhere():
     ]
     assert len(links) > 50
     assert [(path.name, link) for path, link in links if not (path.parent / link).is_file()] == []
+
+
+def test_a_tutorial_copied_alone_keeps_its_pictures():
+    pictures = [
+        (link, [f"attachment:{name}" for name in cell.get("attachments", {})])
+        for path in NBS.glob("tutorials/*.ipynb")
+        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]
+        for link in re.findall(r"!\[.*?\]\((.*?)\)", "".join(cell["source"]))
+    ]
+    assert pictures
+    assert [link for link, attached in pictures if link not in attached] == []
