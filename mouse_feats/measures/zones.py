@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.display import counted
 from ..core.errors import DataError, suggest
 from ..core.files import PathLike, atomic_file, check_whole
 from ..data.cells import decode
@@ -86,7 +87,7 @@ def _fault(zone: Zone) -> str:
     "What is wrong with `zone`, if anything."
     (least, most, _), count, shape = _SHAPES[zone.shape], len(zone.points), zone.shape
     if not least <= count <= most or (shape, count) == ("arena", 3):
-        return f"has {count} point{'s' * (count != 1)}"
+        return f"has {counted(count, 'point')}"
     if not all(abs(k) < 1e9 for point in zone.points for k in (*point, zone.size or 0)):
         return "has a number that is infinite or vast"
     if not zone.name and shape not in ("arena", "length"):

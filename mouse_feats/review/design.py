@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..core.display import counted
 from ..core.errors import DataError, listed, suggest
 from ..data.facts import fact_text, linked
 
@@ -146,7 +147,7 @@ def ordered_levels(
     for column, names in zip(found, levels, strict=True):
         if not 2 <= len(names) <= 20:
             raise DataError(
-                f"{source}: '{column}' makes {len(names)} group{'s' * (len(names) != 1)} of the "
+                f"{source}: '{column}' makes {counted(len(names), 'group')} of the "
                 f"animals with results ({listed(names)}). Choose a column that makes from 2 to 20."
             )
     every = [name for names in levels for name in names]

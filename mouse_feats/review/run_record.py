@@ -19,6 +19,7 @@ from pydantic import Field
 from scipy.special import expit
 
 from ..core.config import Config
+from ..core.display import counted
 from ..core.errors import DataError
 from ..core.files import PathLike, damaged_run, read_run_json, release
 from ..data.identity import Identity
@@ -251,14 +252,14 @@ def _training(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str]:
         f"The model was {_networks(settings, learnt)}, trained from "
         f"{_STARTS[learnt.started_from]} for "
         f"{settings['steps']} steps of {settings['batch_size']} windows (seed {settings['seed']}) "
-        f"on {videos} labelled video{'s' * (videos != 1)}.",
+        f"on {counted(videos, 'labelled video')}.",
     ]
     if learnt.in_clips:
         said.append(f"Labels of {', '.join(learnt.in_clips)} were given in short clips.")
     if any(settings.get("damage", {}).values()):
         said.append("Training windows were augmented with simulated tracking errors.")
     if count := learnt.own_features:
-        said.append(f"It also had {count} custom feature{'s' * (count != 1)} [describe here].")
+        said.append(f"It also had {counted(count, 'custom feature')} [describe here].")
     if columns := settings["model"]["columns"]:
         said.append(f"Besides pose, it was given each video's {', '.join(columns)}.")
     return said
@@ -289,7 +290,7 @@ def _evaluation(settings: Mapping[str, Any], learnt: TrainingRecord) -> list[str
     )
     if not (scores := learnt.scores):
         held = len(learnt.held_out_videos)
-        where = f"{held} further video{'s' * (held != 1)}"
+        where = counted(held, "further video")
         if {*learnt.held_out_videos} & {*learnt.trained_videos}:
             where = "held-out stretches of the same video" + "s" * (len(learnt.identities) > 1)
         untuned = ", ".join(a for a in settings["actions"] if a not in learnt.held_out_f1)

@@ -261,7 +261,7 @@ class Summary(ABC):
         "Tables of `rows`, the mean F1 with a `remark`, and `notes` before the result's own."
         (low, high), videos = self.mean_f1_interval, self.counts[self._video].nunique()
         mean = "undefined" if math.isnan(self.mean_f1) else f"{self.mean_f1:.3f}"
-        line = f"Mean F1 {mean} on {videos} video{'s' * (videos != 1)}"
+        line = f"Mean F1 {mean} on {counted(videos, 'video')}"
         line += f" ({remark})" if remark else ""
         line += "" if math.isnan(low) else f", 95% interval {low:.3f} to {high:.3f}"
         said = (f"Note: {note}" for note in (*notes, *self.notes, *self._metrics.notes))

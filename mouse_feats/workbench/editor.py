@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
+from ..core.display import counted
 from ..core.errors import DataError
 from ..data.additions import Kind, action_kinds, action_names
 from ..data.bouts import Behavior
@@ -176,7 +177,7 @@ class _Saving(_Stepping):
             answer = self._do_step(1) if task else self._do_scene()
         except DataError as error:
             answer = self._do_scene() | {"note": f"The next clip fails. {error}", "failed": True}
-        note = f"Saved {len(bouts)} bout{'s' * (len(bouts) != 1)}. {answer['note']}"
+        note = f"Saved {counted(len(bouts), 'bout')}. {answer['note']}"
         return answer | {"note": note, "number": made["number"]}
 
     def _do_undo(self) -> Message:
