@@ -69,6 +69,9 @@ class Surveyed(Video):
             vars(self).update(likeness=self._measure(replace(tracks, bodyparts=points.bodyparts)))
         return points
 
+    def tracks(self, bodyparts: Sequence[str] | None = None) -> Tracks:
+        return self.points().dense(bodyparts)
+
     def _measure(self, tracks: Tracks) -> Likeness:
         return measure_tracks(tracks, self.fps, self.measured_parts)
 

@@ -119,11 +119,12 @@ def methods_text(
 ) -> str:
     """A paragraph on the rules that `names` gives their actions. `scales` are those that videos
     have, and `sized` says of each other video whether its animals have a length."""
-    settings, said = dict(config), ["Bouts were found by fixed rules on the tracks."]
+    settings, said = dict(config), ["Bouts were found by fixed rules on the tracks."] * bool(names)
     if scales:
         ends = dict.fromkeys(f"{scale:.4g}" for scale in (min(scales), max(scales)))
         said.append(f"The scale was {' to '.join(ends)} px/cm.")
-    said += [_PATHS.format(**settings), *_sentences(config, names), _HYSTERESIS.format(**settings)]
+    said += [_PATHS.format(**settings), *_sentences(config, names)]
+    said += [_HYSTERESIS.format(**settings)] * bool(names)
     for text, count in ((_BY_BODY, sum(sized)), (_NO_SIZE, len(sized) - sum(sized))):
         said += [text.format(count=counted(count, "video"), **settings)] * bool(count)
     return " ".join(said)
