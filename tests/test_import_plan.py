@@ -229,10 +229,10 @@ def test_a_sleap_file_pairs_by_the_film_that_it_names(tmp_path, stem, name):
 
 
 def test_a_copy_in_another_split_is_found_without_reading_the_other_videos(tmp_path, monkeypatch):
-    files, read, whole = [pose(tmp_path, f"m{k}") for k in range(4)], [], Video.points
+    files, read, whole = [pose(tmp_path, f"m{k}") for k in range(4)], [], Video.tracks
     run(tmp_path, files)
     copy = shutil.copy(files[2], tmp_path / "new.csv")
-    monkeypatch.setattr(Video, "points", lambda video: read.append(video.name) or whole(video))
+    monkeypatch.setattr(Video, "tracks", lambda video: read.append(video.name) or whole(video))
     with pytest.warns(mf.DataWarning, match=r"new is the same recording as video 3 \(m2\) in an"):
         run(tmp_path, copy, split="test", min_confidence=0.4, drop_parts=["snout"])
     assert read == ["m2"]

@@ -260,7 +260,7 @@ def started(command, folder, fault=None, at=0):
         while heard.poll(300) and (more := os.read(heard.fileno(), 65536)):
             said += more
         process.join(30)
-        routine = r"\s*$|Wrote |warning: (?!.*interrupted)|.*\d+%\||Indexing: "
+        routine = r"\s*$|Wrote |warning: (?!.*interrupted)|.*: +\d+% |Indexing: "
         lines = said.decode().splitlines()
         return process.exitcode, [line for line in lines if not re.match(routine, line)]
 

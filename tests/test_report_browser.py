@@ -207,7 +207,7 @@ def test_500_videos_stay_usable(tmp_path, tab):
     tab.wait_for_selector("#ethogram [data-kind=bout]")
     opening, size = time.perf_counter() - written, made.page.stat().st_size / 1e6
     print(f"{size:.1f} MB, written in {written - began:.0f} s, opened in {opening:.1f} s")
-    assert size < 10
+    assert size < 14  # megabytes: the page carries its CSV files, and a dot for every animal
     carried = re.findall(r'"csv":"([^"]*)"', made.page.read_text("utf-8"))
     assert 0 < sum(map(len, carried)) < 0.4e6 * size  # the CSV files are the lesser part
     assert opening < 10

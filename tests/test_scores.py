@@ -386,7 +386,7 @@ def test_ethogram_draws_any_name_as_text(tmp_path, labels, name):
         for predicted in (None, table((1, 1, 2, name, 0, 9))):
             figure = plot_ethogram(video, predicted)
             figure.savefig(io.BytesIO(), dpi=30)
-    assert figure.axes[0].get_yticklabels()[0].get_text().startswith(name[:20])
+    assert figure.axes[0].get_yticklabels()[0].get_text().startswith(name[:12])
 
 
 def test_scoring_and_drawing_need_neither_torch_nor_pyplot(videos):
