@@ -34,7 +34,7 @@ test-oldest: $(ENVS)/python$(OLDEST)/bin/python | .venv/bin/uv
 
 # Install the package and its extras, with the options $(2), beside the Python in the folder $(1).
 define test_in
-.venv/bin/uv pip install --quiet --compile-bytecode --python $(1)/python $(2) --editable '.[bench,browser,excel,lightning,notebook,nwb,sleap]' pytest pytest-xdist hypothesis ipykernel
+.venv/bin/uv pip install --quiet --compile-bytecode --python $(1)/python $(2) --editable '.[bench,browser,excel,lightning,notebook,nwb,sleap]' pytest pytest-xdist hypothesis ipykernel nwbinspector pdfminer.six websocket-client
 PATH="$(1):$$PATH" python -m pytest -n 2 --dist loadfile -m "not slow"
 $(1)/mouse-feats demo --out $(1)/../demo
 endef
