@@ -145,6 +145,7 @@ def test_an_embedding_is_the_input_of_the_last_linear_layer(data, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_network_is_saved_resumed_and_reloaded(data, tmp_path):
     def make(n_features, n_actions):
         return torch.jit.script(nn.Sequential(nn.Linear(n_features, 8), nn.Linear(8, n_actions)))
